@@ -119,9 +119,11 @@ class Promote(Addressed, kw_only=True):
 IMAGE_BUILD = Operation(
     "image-build", BuildImage, BuildResult, "Build an image from a Containerfile.", positional=("name", "context")
 )
-IMAGE_LIST = Operation("image-list", ImageRequest, Images, "List the images that were made here.", reads=True)
+IMAGE_LIST = Operation(
+    "image-list", ImageRequest, Images, "List the images that were built, derived or promoted.", reads=True
+)
 IMAGE_DELETE = Operation(
-    "image-delete", DeleteImage, Image, "Delete an image that was made here.", positional=("name",)
+    "image-delete", DeleteImage, Image, "Delete an image that `image list` shows.", positional=("name",)
 )
 STAND_IN = Operation("stand-in", FindFallbackImage, FallbackImage, "Name the fallback image for `host`.", faces=PRIVATE)
 PROMOTE = Operation(

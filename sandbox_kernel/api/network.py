@@ -270,15 +270,23 @@ NET_REQUEST = Operation(
     text="reason",
 )
 
-NET_GRANT = Operation("net-grant", GrantAccess, NetChange, "Grant a request.", positional=("rule",))
-
-NET_REJECT = Operation("net-reject", RejectAccess, NetChange, "Reject a request.", positional=("rule",))
-
-NET_GRANTS = Operation("net-grants", ChangeGrants, Grants, "List or remove a folder's grants.", positional=("folder",))
-
-NET_ALLOW = Operation(
-    "net-allow", AllowRules, NetChange, "Add allow rules, which apply at once.", positional=("rules",)
+NET_GRANT = Operation(
+    "net-grant", GrantAccess, NetChange, "Grant a sandbox's request for a host.", positional=("rule",)
 )
+
+NET_REJECT = Operation(
+    "net-reject", RejectAccess, NetChange, "Reject a sandbox's request for a host.", positional=("rule",)
+)
+
+NET_GRANTS = Operation(
+    "net-grants",
+    ChangeGrants,
+    Grants,
+    "List or remove the rules that were granted to a whole folder.",
+    positional=("folder",),
+)
+
+NET_ALLOW = Operation("net-allow", AllowRules, NetChange, "Allow hosts, with immediate effect.", positional=("rules",))
 
 NET_DENY = Operation(
     "net-deny", ChangeRules, NetChange, "Revoke rules, and forget the folder's grants of them.", positional=("rules",)
@@ -288,7 +296,7 @@ NET_REVOKE = Operation(
     "net-revoke",
     ChangeRules,
     NetChange,
-    "Give up rules, and close their connections.",
+    "Take allow rules away, and close their connections.",
     guest=True,
     positional=("rules",),
 )

@@ -31,6 +31,7 @@ from msgspec import Meta, Struct
 from ..errors import SandboxError
 from ..policy.remote_policy import TOKEN_VARIABLE, USER_VARIABLE, SharedGateway, shard_of
 from ..text import printable
+from ..wire.http import encode_request, parse_response
 
 PREFIX = "/v1/"
 UPGRADE = "sandbox-stream"
@@ -275,16 +276,15 @@ class SharedClient:
     async def stream(self, name: str, request: object) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         """Make a call that continues as a byte stream, and return the connection. The caller must close it."""
         body = msgspec.json.encode(request)
-        headers = {**self._headers, "Host": urlsplit(self.url).netloc, "Content-Length": len(body)}
+        headers = {**self._headers, "Host": urlsplit(self.url).netloc, "Content-Length": str(len(body))}
         headers |= {"Connection": "Upgrade", "Upgrade": UPGRADE}
-        head = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
         with self._translate_errors():
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 reader, writer = await asyncio.open_connection(*self._address, ssl=self._context, limit=256 * 1024)
             try:
                 async with asyncio.timeout(_CALL_TIMEOUT):
-                    writer.write(f"POST {PREFIX}{name} HTTP/1.1\r\n{head}\r\n".encode() + body)
-                    if not (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101 "):
+                    writer.write(encode_request("POST", PREFIX + name, headers.items()) + body)
+                    if _status_of(await reader.readuntil(b"\r\n\r\n")) != 101:
                         raise error_from(msgspec.json.decode(await reader.readline(), type=Failure))
             except BaseException:
                 writer.transport.abort()
@@ -329,6 +329,14 @@ class SharedClient:
 
     def _unavailable(self, why: str, hint: str) -> SandboxError:
         return SandboxError("engine_unavailable", printable(f"The shared gateway at {self.url} {why}."), hint)
+
+
+def _status_of(head: bytes) -> int:
+    """Return a response's status. Raise ValueError if it is not HTTP, which is a different fault from a hang-up."""
+    try:
+        return parse_response(head).status_code
+    except ConnectionError as error:
+        raise ValueError(str(error)) from None
 
 
 def error_from(failure: Failure) -> SandboxError:

@@ -2,8 +2,8 @@
 
 The .pth file in every layer calls `hold` by this module's name, and layers are kept. Do not move or rename either.
 
-It pauses the garbage collector, which saves about 7% of the CPU time of a kernel's imports. In a warm kernel it also
-watches the imports: see `_MissingModules` and `_SkipHistorySession`.
+It pauses the garbage collector, which saves up to a tenth of the CPU time of a kernel's imports. In a warm kernel it
+also watches the imports: see `_MissingModules` and `_SkipHistorySession`.
 """
 
 from __future__ import annotations

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import filterfalse
 
 from ..api.kernels import BAD_SETTINGS
 from ..api.lifecycle import CreateSandbox
@@ -222,8 +221,10 @@ class _PlanBuilder:
         network = source.read(self.settings, ())
         logins = (path for preset in network.presets.values() if preset.credentials for path in preset.sources)
         hidden = (*self.image.hidden, *existing_real(logins), *self.caches.hidden, *self.mount_plan.sockets)
-        for path in filterfalse(reach.is_unreachable, self.capabilities.key_files):
-            message = printable(f"{path} gives control of the engine, and lies where sandboxed code can reach it.")
+        if reachable := [path for path in self.capabilities.key_files if not reach.is_unreachable(path)]:
+            message = printable(
+                f"{reachable[0]} gives control of the engine, and lies where sandboxed code can reach it."
+            )
             raise SandboxError("bad_settings", message, "Move that file elsewhere, such as into ~/.docker or ~/.kube.")
         found_secrets = plan_secrets(profile, caller, reach.is_unreachable) if with_secrets else {}
         from_host = environment.from_host(caller, self.image.mounts) if self.on_host else {}
@@ -427,14 +428,15 @@ def _plan_extra_mounts(
 
     A remembered mount that fails its check is only left out, since its disk may just be unplugged.
     """
-    extras = [check_mount(spec, space.path, caller.home, host, GuestWriteHistory(store)) for spec in profile.mounts]
+    write_history = GuestWriteHistory(store)
+    extras = [check_mount(spec, space.path, caller.home, host, write_history) for spec in profile.mounts]
     if not space.shared:
         return extras, []
     notes = []
     for spec in saved_policy.saved_mounts(store, (space.path + space.subfolder, space.path)):
         spec = spec if profile.inherit else replace(spec, mode="ro")
         try:
-            extra = check_mount(spec, space.path, caller.home, host, GuestWriteHistory(store))
+            extra = check_mount(spec, space.path, caller.home, host, write_history)
         except SandboxError as error:
             log.debug("Leaving out the remembered mount %r: %s", spec.source, error.reason)
             notes.append(f"{error.message} `jupyter sandbox mount --remove` forgets it.")

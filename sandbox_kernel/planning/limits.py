@@ -13,11 +13,11 @@ from ..policy.settings import Settings
 _LEAST_DISK = 16 << 20
 
 
-def box_limits(settings: Settings, can: Capabilities | None = None) -> Limits:
-    """Return a box's limits. The defaults follow the size of the engine's machine, if `can` gives it."""
+def box_limits(settings: Settings, capabilities: Capabilities | None = None) -> Limits:
+    """Return a box's limits. The defaults follow the size of the engine's machine, if `capabilities` gives it."""
     profile = settings.profile
-    memory = (can and can.memory) or psutil.virtual_memory().total
-    cores = (can and can.cpus) or os.cpu_count() or 1
+    memory = (capabilities and capabilities.memory) or psutil.virtual_memory().total
+    cores = (capabilities and capabilities.cpus) or os.cpu_count() or 1
     return Limits(
         memory=int(_capped(settings, "memory", profile.memory or memory // 2)),
         cpus=_capped(settings, "cpus", profile.cpus or cores),

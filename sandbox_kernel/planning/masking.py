@@ -258,9 +258,8 @@ class MaskedFiles:
                 self._add_candidates((path, kind_of(path)) for path in found.credentials)
                 self._drop_candidates(top, set(found.credentials))
         examined = {path for path in self._candidates if any(within(path, top) for top in moved_away)}
-        while pending := [
-            path for path in self._candidates if path not in examined
-        ]:  # a symlink can add another candidate
+        # Examining a symlink or a hard link can add more candidates.
+        while pending := [path for path in self._candidates if path not in examined]:
             examined.update(pending)
             self._follow_hard_links([path for path in pending if self._examine(path, is_start)])
         if not moved_away:
@@ -285,8 +284,10 @@ class MaskedFiles:
         return next((shared for shared in self._shared if shared.holds(path)), None)
 
     def _read_records(self) -> None:
-        """Load the user's choices for keys, if they have changed. If they cannot be read, no key is bound or
-        revealed."""
+        """Load the user's choices for keys, if they have changed.
+
+        If they cannot be read, no key is bound or revealed.
+        """
         if (version := version_of(str(self.records.path))) == self._records_version:
             return
         self._records_version = version

@@ -67,7 +67,9 @@ def check_mount(
     if target == "/tmp" or any(within(target, path) or within(path, target) for path in SYSTEM):
         raise refuse(f"the sandbox has its own {target}", "Give it another target, such as /data.")
     if target != source and any(within(target, path) or within(path, target) for path in (workspace, WORKSPACE)):
-        raise refuse(f"{target} overlaps the workspace", "Give it another target, such as /data, and link to that.")
+        raise refuse(
+            f"{target} overlaps the workspace", "Give it another target, such as /data, and make a symlink to that."
+        )
     return ExtraMount(source, target, writable)
 
 
@@ -99,8 +101,10 @@ def check_saved_mount(
     paths: RuntimePaths,
     write_history: GuestWriteHistory,
 ) -> MountSpec:
-    """Check a mount that is to be remembered. Return it with its real path, so that no symlink can redirect it
-    later."""
+    """Check a mount that is to be remembered.
+
+    Return it with its real path, so that no symlink can redirect it later.
+    """
     python = interpreters.describe(caller.python, caller.home, caller.variables)
     extra = check_mount(spec, folder, caller.home, find_host_folders(caller, [python], paths, folder), write_history)
     kept = [

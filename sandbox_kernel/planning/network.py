@@ -156,8 +156,7 @@ class NetworkPlan:
         return list(map(printable, notices))
 
     def policy(self, overrides: RuleOverrides, more: Iterable[Rule], sandbox: str) -> NetworkPolicy:
-        """Build the policy that decides on connections. `more` are further allow rules, such as the hosts of
-        secrets."""
+        """Build the policy that decides on connections. `more` are further allow rules, such as secrets' hosts."""
         return NetworkPolicy(
             allow=(*self.expand(self.allowed(overrides)), *more),
             deny=self.expand(self.settings.profile.deny_net),
@@ -268,8 +267,10 @@ def settings_stamps(caller: Caller) -> SettingsStamps:
 
 
 def rule_warnings(entries: Iterable[RuleEntry]) -> list[str]:
-    """Warn of rules that are dangerously broad, or that lack a preset's @. The first wildcard blocks, to load a
-    list."""
+    """Return a warning for each rule that is dangerously broad, or that lacks a preset's @.
+
+    The first call with a wildcard blocks while the Public Suffix List is loaded.
+    """
     rules = [entry for entry in entries if isinstance(entry, Rule) and entry.target != "*"]
     return [
         *(f"Anybody can get a name under {r}, so that rule lets data out to anybody." for r in rules if is_broad(r)),

@@ -150,8 +150,8 @@ class Plan:
     def exposed(self) -> list[str]:
         """The folders that the guest writes, and whose files the user may then open."""
         is_own = self.workspace.path == str(self.folders.own_workspace)
-        lasts = is_own and self.folders.own_workspace.parent != self.folders.scratch
-        return [*self.mount_plan.exposed, *([self.workspace.path] if lasts else [])]
+        outlasts_sandbox = is_own and self.folders.own_workspace.parent != self.folders.scratch
+        return [*self.mount_plan.exposed, *([self.workspace.path] if outlasts_sandbox else [])]
 
     @property
     def off_limits(self) -> list[str]:
@@ -181,10 +181,10 @@ class Plan:
         for path, pin in self.mount_plan.pins.items():
             if PinnedPath(path).inode != pin.inode:
                 raise moved_error(path, "it changed while the sandbox started")
-        # Another machine numbers its devices in its own way.
-        part = slice(1, None) if self.box.spec.volumes else slice(None)
-        expected = {path: inode[part] for path, inode in self.box.inodes.items()}
-        found = {path: inode[part] for path, inode in seen.items()}
+        # Another machine numbers its devices in its own way, so only the inode numbers are compared there.
+        compared = slice(1, None) if self.box.spec.volumes else slice(None)
+        expected = {path: inode[compared] for path, inode in self.box.inodes.items()}
+        found = {path: inode[compared] for path, inode in seen.items()}
         if not box.has_pinned_mounts and (unseen := sorted(expected.keys() - found.keys())):
             raise SandboxError(
                 "bad_workspace",
@@ -216,7 +216,7 @@ async def start_timeout(plan: Plan, news: Sequence[str] = ()) -> AsyncIterator[N
         pull = f"If it was being pulled, run `docker pull {profile.image}` first. " if plan.box.spec.image else ""
         if plan.box.spec.volumes:
             pull = "If it was being pulled, have that done beforehand where the sandbox runs. "
-        last = f" The last news was: {news[-1]}" if news and plan.box.spec.volumes else ""
+        last = f" The engine's last report was: {news[-1]}" if news and plan.box.spec.volumes else ""
         raise SandboxError(
             "start_timeout",
             f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.{last}",

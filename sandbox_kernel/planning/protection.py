@@ -15,7 +15,7 @@ from ..errors import SandboxError
 from ..hostfs.safe_dir import SafeDir
 from ..hostfs.search import shared_search
 from ..policy.autorun_files import is_unprotected
-from ..policy.folders import HostFolders, between, within
+from ..policy.folders import HostFolders, between, outermost, within
 from ..text import printable, some_of
 from .pins import PinnedPath, inode_at
 
@@ -57,7 +57,7 @@ def protect(
     # A locked folder could not be searched, so the guest must not be able to unlock it.
     chosen = (*code, *autorun_files, *_git_folders(folder, autorun_files), *found.locked)
     real = (os.path.realpath(path) for path in chosen if os.path.exists(path))
-    paths = _outermost(folder, (path for path in real if within(path, folder) and path != folder))
+    paths = outermost(path for path in real if within(path, folder) and path != folder)
     notes = []
     channels = still_protected(found.sockets_and_pipes) if mode != "copy" else []
     sockets = _in_use(channels)
@@ -70,7 +70,7 @@ def protect(
         notes.append(f"{pipes[0]} is a named pipe, through which the sandbox can reach whatever opens it.")
     while mode != "ro" and count_mounts(folder, paths) > MAX_PROTECTED:
         crowded = _most_crowded(folder, paths)
-        paths = _outermost(folder, (*paths, crowded))
+        paths = outermost((*paths, crowded))
         log.debug("Protecting all of %r, which has too many autorun files to mount each", crowded)
         notes.append(
             f"All of {crowded} is read-only, since it holds too many files that the host runs, such as .git, to "
@@ -94,13 +94,6 @@ def _in_use(paths: Sequence[str]) -> list[str]:
             bound = {os.path.basename(str(each.laddr)) for each in psutil.net_connections("unix")}
             return [path for path in sockets if os.path.basename(path) in bound]
     return []
-
-
-def _outermost(folder: str, paths: Iterable[str]) -> list[str]:
-    """Sort the paths, and drop those inside another. Unlike `folders.outermost`, this is fast for thousands of
-    paths."""
-    unique = set(paths)
-    return sorted(path for path in unique if unique.isdisjoint(between(folder, path)))
 
 
 def _most_crowded(folder: str, paths: Sequence[str]) -> str:
@@ -138,8 +131,10 @@ class GitClones:
         """The clones' .git folders. While one is held open, no other folder can get its inode."""
 
     def add(self, path: str, protected: Iterable[PinnedPath]) -> bool:
-        """Record a .git that has just appeared. Return False if it is not a folder, or is a protected one under a
-        new name."""
+        """Record a .git that has just appeared.
+
+        Return False if it is not a folder, or is a protected folder under a new name.
+        """
         with contextlib.suppress(SandboxError):
             pin = PinnedPath(path)
             if stat.S_ISDIR(os.fstat(pin.descriptor).st_mode) and all(pin.inode != old.inode for old in protected):

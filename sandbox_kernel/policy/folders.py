@@ -36,10 +36,11 @@ def with_home(path: str, home: str) -> str:
 def outermost(paths: Iterable[str]) -> list[str]:
     """Sort the paths, and drop each that is within another."""
     kept: list[str] = []
-    for path in sorted(set(paths)):
-        if not any(within(path, other) for other in kept):
+    # In this order, all the paths inside a folder come right after it.
+    for path in sorted(set(paths), key=lambda path: path.split("/")):
+        if not (kept and within(path, kept[-1])):
             kept.append(path)
-    return kept
+    return sorted(kept)
 
 
 def between(folder: str, path: str) -> list[str]:
@@ -93,7 +94,7 @@ class HostFolders:
         if any(within(folder, path) or within(path, folder) for path in SYSTEM):
             return "belongs to the system"
         if what := next((what for path, what in self.links.items() if within(path, folder)), None):
-            return f"holds a link to {what}"
+            return f"holds a symlink to {what}"
         if any(within(folder, path) for path in self.programs):
             return "holds programs that run outside the sandbox"
         if folder in self.sources:

@@ -3,7 +3,6 @@
 import posixpath
 from dataclasses import dataclass
 
-from ..errors import suggest
 from ..text import quoted
 from . import values
 from .folders import LAYER, SYSTEM, WORKSPACE, within
@@ -34,10 +33,7 @@ def read_mounts(value: object) -> tuple[MountSpec, ...]:
 
 
 def read_mount(value: object) -> MountSpec:
-    entry = {"source": value} if isinstance(value, str) else values.table(value)
-    for key in entry:
-        if key not in _MOUNT_KEYS:
-            raise ValueError(f"{quoted(key)} is not a key of a mount. {suggest(key, _MOUNT_KEYS)}")
+    entry = {"source": value} if isinstance(value, str) else values.table_with_keys(value, _MOUNT_KEYS, "a mount")
     if "source" not in entry:
         raise ValueError('each mount needs a source, as in { source = "~/data" }')
     return MountSpec(

@@ -81,8 +81,7 @@ class NetworkPolicy:
     """True for the sandbox of `jupyter sandbox run`, which has ended by the time the user reads a hint."""
 
     def check_name(self, endpoint: Endpoint) -> Denial | None:
-        """Decide on an endpoint by its name. Call this before any lookup, since a DNS query can itself carry data
-        out."""
+        """Decide on an endpoint by its name. Call this before any lookup, since a DNS query can leak data."""
         if self.locked:
             return Denial(
                 "locked", f"{endpoint} is out of reach: the network is locked", "Start a new sandbox to use it."

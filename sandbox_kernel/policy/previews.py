@@ -3,17 +3,15 @@
 A preview's key is in the first label of a host name of its own, or else in the path.
 """
 
-import functools
 import re
 import secrets
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from ..text import quoted
 from . import values
 from .hosts import is_localhost, parse_host
-from .rules import to_ascii
+from .rules import public_suffixes, to_ascii
 from .values import Key, Keys
 
 PATH = "sandbox/preview/"
@@ -124,12 +122,5 @@ def is_local(host: str) -> bool:
 
 def is_same_site(one: str, other: str) -> bool:
     """Return True if a page on one host could set cookies for the other."""
-    site = _suffixes().privatesuffix(name_of(one))
-    return site is not None and site == _suffixes().privatesuffix(name_of(other))
-
-
-@functools.cache
-def _suffixes() -> Any:
-    from publicsuffixlist import PublicSuffixList
-
-    return PublicSuffixList()
+    site = public_suffixes().privatesuffix(name_of(one))
+    return site is not None and site == public_suffixes().privatesuffix(name_of(other))

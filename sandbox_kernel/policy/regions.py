@@ -107,10 +107,7 @@ def _image(value: object) -> str:
 
 
 def _claim(value: object) -> SharedClaim:
-    table = values.table(value)
-    keys = ("name", "path", "sub_path")
-    for key in table.keys() - keys:
-        raise ValueError(f"{quoted(key)} is not a key of a claim. {suggest(key, keys)}")
+    table = values.table_with_keys(value, ("name", "path", "sub_path"), "a claim")
     if not ({"name", "path"} <= table.keys() and values.text(table["path"]).startswith("/")):
         raise ValueError('each needs a name and a full path, as in { name = "home", path = "/home/jovyan" }')
     sub_path = posixpath.normpath(values.text(table.get("sub_path", ".")))

@@ -211,14 +211,15 @@ def is_broad(rule: Rule) -> bool:
         return False
     suffix = rule.target.removeprefix("*.")
     example = f"x.{suffix}"
-    return _suffixes().publicsuffix(example) in (suffix, example)
+    return public_suffixes().publicsuffix(example, accept_unknown=False) in (suffix, example)
 
 
 @functools.cache
-def _suffixes() -> Any:
+def public_suffixes() -> Any:
+    """Load the Public Suffix List. The first call blocks."""
     from publicsuffixlist import PublicSuffixList
 
-    return PublicSuffixList(accept_unknown=False)
+    return PublicSuffixList()
 
 
 def hub_rules(variables: Mapping[str, str]) -> tuple[Rule, ...]:

@@ -42,8 +42,10 @@ class SecretScope:
         return any(rule.allows(endpoint) for rule in self.hosts)
 
     def permits(self, methods: set[str], path: str) -> bool:
-        """Return True if a request's method and path are in scope. `methods` are all that a server might take it
-        for."""
+        """Return True if a request's method and path are in scope.
+
+        `methods` holds every method that a server might take the request to have.
+        """
         if self.methods and not methods <= set(self.methods):
             return False
         return not self.paths or (not _AMBIGUOUS.search(path) and any(is_below(path, top) for top in self.paths))
@@ -202,7 +204,7 @@ _HUGGING_FACE = {"hosts": ["huggingface.co", "router.huggingface.co", "api-infer
 _COHERE = {"hosts": ["api.cohere.com", "api.cohere.ai"]}
 _LANGSMITH = {"hosts": ["api.smith.langchain.com", "eu.api.smith.langchain.com"]}
 
-_KNOWN_SCOPES: dict[str, object] = {
+KNOWN_SCOPES: dict[str, object] = {
     "ANTHROPIC_API_KEY": "api.anthropic.com",
     "CEREBRAS_API_KEY": "api.cerebras.ai",
     "CO_API_KEY": _COHERE,
@@ -234,12 +236,11 @@ _KNOWN_SCOPES: dict[str, object] = {
     "WANDB_API_KEY": "api.wandb.ai",
     "XAI_API_KEY": "api.x.ai",
 }
-KNOWN_KEY_NAMES = tuple(_KNOWN_SCOPES)
 
 
 @functools.lru_cache(256)
 def known_scope(name: str) -> SecretScope | None:
     """Return where a well-known key may go, or None for any other name."""
-    if (entry := _KNOWN_SCOPES.get(name.upper())) is None:
+    if (entry := KNOWN_SCOPES.get(name.upper())) is None:
         return None
     return read_scope(entry if isinstance(entry, dict) else {"hosts": [entry]})

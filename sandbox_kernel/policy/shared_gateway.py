@@ -4,7 +4,7 @@ The file is a sandbox.toml with two more sections: [service], and [groups.NAME] 
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -98,8 +98,10 @@ class ServiceSettings:
         raise SandboxError("forbidden", f"The profile {quoted(profile)} is not for any of your groups.", hint)
 
     def resolve(self, choice: ProfileChoice) -> Settings:
-        """Merge the settings for a choice. Of secrets with one name, an earlier group's wins, and the profile's
-        loses."""
+        """Merge the settings for a choice.
+
+        If several secrets have the same name, an earlier group's wins over a later group's, and over the profile's.
+        """
         secrets = {name: s for group in reversed(choice.groups) for name, s in self.groups[group].secrets.items()}
         own = SettingsFile(self.file.path, {choice.profile: {"secrets": secrets}}, self.groups[choice.group].sections)
         return settings.resolve([self.file, own], choice.profile, {})
@@ -112,13 +114,14 @@ class ServiceSettings:
 def parse(path: str, data: bytes) -> ServiceSettings:
     """Read the shared gateway's settings file, and check every profile that a group can get."""
     document = schema.read_toml(path, data)
-    for section in document.keys() - {*_SECTIONS, *_USER_ONLY}:
-        raise _settings_error(path, f"{quoted(section)} is not a section", suggest(section, _SECTIONS))
+    for section in document:
+        if section not in (*_SECTIONS, *_USER_ONLY):
+            raise _settings_error(path, f"{quoted(section)} is not a section", suggest(section, _SECTIONS))
     keys: dict[str, Any] = schema.read_table(path, "service", _SERVICE_KEYS, document.pop("service", {}))
-    for key in {"cert_file", "key_file"} - keys.keys():
-        raise _settings_error(
-            path, f"service.{key} is not set", "Users' tokens are sent here, so it needs a TLS certificate."
-        )
+    for key in ("cert_file", "key_file"):
+        if key not in keys:
+            hint = "Users' tokens are sent here, so it needs a TLS certificate."
+            raise _settings_error(path, f"service.{key} is not set", hint)
     service = ServiceOptions(**keys)
     if service.shard > service.shards:
         raise _settings_error(path, "service.shard is more than service.shards", "Number the shards from 1.")
@@ -128,8 +131,8 @@ def parse(path: str, data: bytes) -> ServiceSettings:
     file = schema.read_document(path, document)
     _check_sections(path, "", file.sections)
     for name, own in file.profiles.items():
-        for key in own.keys() - set(_PROFILE_KEYS):
-            raise _user_only_error(path, f"profiles.{name}.{key}")
+        if unusable := own.keys() - set(_PROFILE_KEYS):
+            raise _user_only_error(path, f"profiles.{name}.{min(unusable)}")
     groups = {name: _group(file, name, body) for name, body in values.table(group_tables["groups"]).items()}
     parsed = ServiceSettings(service, file, groups)
     for choice in parsed.every_choice():
@@ -148,24 +151,25 @@ def _group(file: SettingsFile, name: str, body: object) -> Group:
     path = file.path
     table_name = f"groups.{printable(name, 100)}"
     written = body.keys() if isinstance(body, dict) else ()
-    for key in set(written).intersection(_PROFILE_KEYS) - _GROUP_KEYS.keys():
+    if misplaced := set(written).intersection(_PROFILE_KEYS) - _GROUP_KEYS.keys():
         hint = f"Put it in a profile that the group has, or as a limit under [{table_name}.ceiling]."
-        raise _settings_error(path, f"{key} is not a key of the group {quoted(name)}", hint)
+        raise _settings_error(path, f"{min(misplaced)} is not a key of the group {quoted(name)}", hint)
     keys: dict[str, Any] = schema.read_table(path, table_name, _GROUP_KEYS, body)
     own = schema.read_document(f"[{table_name}] of {path}", {k: keys.pop(k) for k in ("ceiling", "quota") if k in keys})
     _check_sections(path, f"{table_name}.", own.sections)
     known = {DEFAULT_PROFILE, *file.profiles}
-    for profile in set(keys.get("profiles", ())) - known:
-        raise _settings_error(
-            path, f"{table_name} names the profile {quoted(profile)}, and there is none", suggest(profile, known)
-        )
-    return replace(Group(**keys), sections=own.sections)
+    for profile in keys.get("profiles", ()):
+        if profile not in known:
+            problem = f"{table_name} names the profile {quoted(profile)}, and there is none"
+            raise _settings_error(path, problem, suggest(profile, known))
+    return Group(**keys, sections=own.sections)
 
 
 def _check_sections(path: str, prefix: str, sections: Mapping[str, Mapping[str, Any]]) -> None:
     for section, keys in sections.items():
-        for name in {section, *(f"{section}.{key}" for key in keys)}.intersection(_USER_ONLY):
-            raise _user_only_error(path, prefix + name)
+        for name in (section, *(f"{section}.{key}" for key in keys)):
+            if name in _USER_ONLY:
+                raise _user_only_error(path, prefix + name)
     if "storage" in sections.get("quota", {}):
         hint = "Snapshots are kept in users' home folders: set it in their sandbox.toml, or give the disk a quota."
         raise _settings_error(path, f"{prefix}quota.storage cannot be measured by the shared gateway", hint)

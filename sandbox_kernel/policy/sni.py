@@ -15,8 +15,10 @@ class Incomplete(Exception):
 
 
 def is_tls(data: bytes) -> bool:
-    """Return True if the data could begin a TLS record. Any type counts, since a server may skip some before the
-    hello."""
+    """Return True if the data could begin a TLS record.
+
+    Any type of record counts, since a server may skip some before the hello.
+    """
     return bool(data) and 20 <= data[0] <= 24 and data[1:2] in (b"", b"\x03")
 
 

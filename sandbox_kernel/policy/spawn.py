@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import SandboxError, suggest
+from ..errors import SandboxError
 from ..text import format_size, quoted
 from . import hosts, values
 from .values import Key, Keys
@@ -128,9 +128,7 @@ def read_spawn(value: object) -> SpawnPolicy | None:
     if isinstance(value, bool):
         return SpawnPolicy() if value else None
     keys: dict[str, Any] = {}
-    for key, item in values.table(value).items():
-        if key not in KEYS:
-            raise ValueError(f"{quoted(key)} is not a key of a spawn policy. {suggest(key, KEYS)}")
+    for key, item in values.table_with_keys(value, KEYS, "a spawn policy").items():
         try:
             keys[key] = KEYS[key](item)
         except ValueError as error:

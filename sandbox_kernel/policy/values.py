@@ -6,7 +6,7 @@ the user.
 
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -117,6 +117,14 @@ def table(value: object) -> dict[str, object]:
     if not isinstance(value, dict):
         raise ValueError("it must be a table, as in { key = value }")
     return value
+
+
+def table_with_keys(value: object, keys: Collection[str], what: str) -> dict[str, object]:
+    """Read a table that may have only these keys. `what` names the table in the error, as in "a mount"."""
+    for key in table(value):
+        if key not in keys:
+            raise ValueError(f"{quoted(key)} is not a key of {what}. {suggest(key, keys)}")
+    return table(value)
 
 
 def image(value: object) -> str:

@@ -97,7 +97,7 @@ VIEWS: dict[str, View] = {
     "list": listing,
     "status": describe,
     "extend": lambda status: f"{status['name']} ends in {time_left(status)}.",
-    "reset": lambda status: f"Reset {status['name']}: what ran there has ended, and what was installed has gone.",
+    "reset": lambda status: f"Reset {status['name']}: its processes were stopped, and its packages were removed.",
     "destroy": lambda reply: join_lines(*reply["notes"], "Destroyed."),
     "share": _sharing,
     "unshare": _sharing,

@@ -61,7 +61,7 @@ def test_who_may_call_each_operation(name):
         ("/srv/run/jupyter", "holds Jupyter's keys", False, "/srv/run/jupyter2"),
         ("/etc/app", "belongs to the system", True, "/etcetera"),
         ("/usr", "belongs to the system", True, "/usr/src/app"),
-        ("/linked", "holds a link to a program", True, "/linked/data"),
+        ("/linked", "holds a symlink to a program", True, "/linked/data"),
         ("/w/.venv/lib", "holds programs that run outside the sandbox", True, "/w"),
         ("/w/src", "is a folder that Python outside the sandbox imports from", True, "/w/src2"),
     ],

@@ -10,7 +10,7 @@ from dotenv import dotenv_values
 
 from sandbox_kernel.policy.autorun_files import is_shown_whole
 from sandbox_kernel.policy.credential_files import NOTICE, CredentialKind, kind_of, mask
-from sandbox_kernel.policy.secrets import KNOWN_KEY_NAMES, known_scope
+from sandbox_kernel.policy.secrets import KNOWN_SCOPES, known_scope
 
 RANDOM = "Zx81kQp0Lm4Tb7Vc2Rw9"
 PEM = f"-----BEGIN PRIVATE KEY-----\nMIIE+vQ/IBADAN\n{RANDOM}\nab/cd+ef==\n-----END PRIVATE KEY-----"
@@ -236,5 +236,5 @@ def test_the_manual_lists_each_well_known_key_with_its_hosts():
         [re.findall("`(.+?)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines() if "`" in line
     ]
     listed = {name: [f"{host}:443" for host in hosts] for names, hosts in rows for name in names}
-    assert listed == {name: list(map(str, known_scope(name).hosts)) for name in KNOWN_KEY_NAMES}
+    assert listed == {name: list(map(str, known_scope(name).hosts)) for name in KNOWN_SCOPES}
     assert known_scope("DB_PASSWORD") is None

@@ -113,7 +113,7 @@ class GuestAgent:
         for relative in request["home_links"]:
             path = os.path.join(request["home"], relative)
             if os.path.exists(path) and not os.path.islink(path):
-                raise RuntimeError(f"its kernel has made ~/{relative}, where a link belongs")
+                raise RuntimeError(f"its kernel has made ~/{relative}, where a symlink belongs")
         os.makedirs(request["home"], exist_ok=True)
         layer.prepare(request["environment"], self._site_folders)
         _link_mounts(request)

@@ -16,7 +16,6 @@ from typing import Any
 
 from ...errors import SandboxError
 from ...text import printable
-from ...views.formatting import shell_command
 from ..files.walk import ignore_error, walk
 
 _TMP = "/tmp"
@@ -109,6 +108,8 @@ def _is_cache(folder: os.DirEntry[str]) -> bool:
 
 def notice(path: str, folder: str, status: dict[str, Any]) -> str:
     """Return the notice that says where a file is, how long it lasts, and how to fetch it."""
+    from ...views.formatting import shell_command  # this imports every view, which a kernel's start must not wait for
+
     if folder == _TMP:
         place = f"{path} is in the sandbox's own /tmp"
     else:

@@ -95,7 +95,8 @@ def _reduce_memoryview(view: Any) -> Any:
 
     if not view.c_contiguous:
         raise pickle.PicklingError("it is, or holds, a memoryview with gaps")
-    owner, start = view.obj, 0
+    owner = view.obj
+    start = 0
     if not view.nbytes or isinstance(owner, bytes):
         owner = view.tobytes()
     elif view.nbytes != memoryview(owner).nbytes:
