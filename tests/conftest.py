@@ -1,4 +1,4 @@
-"""Engines, and the `--all` switch.
+"""The suite's options and shared fixtures, and which tests run on which engine.
 
 A test that takes `engine_world` or `shared_world` runs on each engine. What a test needs and the machine
 lacks is a skip, or in CI a failure.
@@ -18,17 +18,17 @@ _IN_CI = bool(os.environ.get("CI"))
 
 ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernetes")
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files")
-"""The plain run has these modules on Docker, and all others on bubblewrap alone."""
+"""A run without --all has these modules on Docker too, and all others on bubblewrap alone."""
 _CORE = {
     "docker-image": "confinement install ports ssh",
     "gvisor": "confinement network ports",
     "podman": "confinement network",
 }
-"""The modules that --all runs on each of these. The others run there only with --exhaustive."""
+"""The modules that --all runs on each of these engines. The others run there only with --exhaustive."""
 _NOT_ON_DOCKER = (
     "children clients clones conformance git mcp_launch modes namespace_snapshots run_code server transfers"
 )
-"""Likewise. Most of what these test lies above the engine."""
+"""The modules that run on Docker only with --exhaustive. Most of what they test does not depend on the engine."""
 _LONGEST = (
     "test_hub",
     "test_rest_fuzzing",
@@ -45,7 +45,7 @@ _LONGEST = (
     "test_grading",
     "test_untrusted_notebook",
 )
-"""They go first, so that no worker is left with one at the end."""
+"""The longest modules. They go first, so that no worker is left with one at the end."""
 
 
 def pytest_addoption(parser):
@@ -81,14 +81,14 @@ def _is_beyond_the_core(item):
 
 
 def _uses_the_cluster(nodeid):
-    """By its parameter, or by the name of its module, unless it is a unit test."""
+    """Return True if a test's parameter or module names Kubernetes, unless it is a unit test."""
     module, _, name = nodeid.partition("::")
     return "/unit/" not in module and "kubernetes" in module + name.partition("[")[2]
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """One worker gets all the tests that need the cluster, so that it starts once, and no others.
+    """Give one worker all the tests that need the cluster and no others, so that the cluster starts once.
 
     They mostly wait for the kubelet, so that worker is one more than the cores could otherwise bear.
     """
@@ -171,7 +171,7 @@ def podman():
 
 @pytest.fixture(scope="session")
 def kube():
-    """A module that takes it needs "kubernetes" in its name."""
+    """The test cluster. A module that uses this fixture needs "kubernetes" in its name."""
     with cluster.start() as started:
         yield started
 
@@ -205,7 +205,7 @@ def engine_world(engine, request):
 
 @pytest.fixture(scope="module")
 def shared_world(engine, request):
-    """One for a whole module. Such a module uses no other world, since each owns the environment."""
+    """A world for a whole module. Such a module uses no other world, since each owns the environment."""
     with _world_on(engine, request) as world:
         yield world
 

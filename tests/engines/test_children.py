@@ -1,4 +1,4 @@
-"""Child sandboxes and links, with real boxes. Servers are local, or in the sandboxes themselves."""
+"""Child sandboxes and peer links, with real boxes. Servers are local, or in the sandboxes themselves."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Files that the host runs later, on every engine."""
+"""Autorun files, which the host runs later, are protected on every engine."""
 
 import os
 import select

@@ -1,4 +1,4 @@
-"""A write to a folder that only leads to the workspace is refused, with a hint. It must not succeed and then vanish."""
+"""A write to a parent folder of the workspace is refused, with a hint. It must not succeed and then vanish."""
 
 import os
 

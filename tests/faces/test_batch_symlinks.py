@@ -1,4 +1,4 @@
-"""A guest's links, where a program that ran its notebook then writes."""
+"""A program that runs a notebook and then writes files does not follow a guest's symlinks."""
 
 import nbformat
 import pytest

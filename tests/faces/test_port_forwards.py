@@ -1,4 +1,4 @@
-"""Raw TCP from the host's loopback to a sandbox's."""
+"""Port forwards: raw TCP from the host's loopback to a sandbox's."""
 
 import os
 import socket

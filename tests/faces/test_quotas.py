@@ -1,4 +1,4 @@
-"""Using a quota up."""
+"""What happens when a quota is used up."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a user asks of a real Jupyter while it restarts the kernel."""
+"""Requests that reach a real Jupyter server while it restarts the kernel."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Whose a snapshot is, where it fits, and how much may be kept."""
+"""Who owns a snapshot, which sandboxes it fits, and how much may be stored."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Canaries behind a guest's links, in each place where Jupyter's server would follow one."""
+"""Jupyter's server follows no guest's symlink. Each place where it might has a canary file behind one."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""The user's links stay theirs when the host makes them again while a kernel runs, and a guest's stay refused."""
+"""A symlink that the host recreates while a kernel runs is still the user's. A guest's is still refused."""
 
 import os
 

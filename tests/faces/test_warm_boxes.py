@@ -1,4 +1,4 @@
-"""Which spares there are, when one is passed over, and what it can do before it has a sandbox."""
+"""Which warm boxes the pool keeps, when one is not used, and what one can do before it has a sandbox."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Bob tries each way around the policy, by its name in doctor's list. Each says whether he got through."""
+"""Bob's attempts to bypass the policy, named as in doctor's list. Each returns True if it succeeded."""
 
 import json
 import os
@@ -59,7 +59,7 @@ def server_proxy(site):
 
 
 def language_servers(site):
-    """No language server is installed, so this goes as far as the routes that would start one."""
+    """Try only the routes that would start a language server, since none is installed."""
     return site.bobs.request("GET", "lsp/status").ok
 
 

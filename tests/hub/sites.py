@@ -37,7 +37,7 @@ _LEFT_BY_BOB = {
 
 
 class Site:
-    """`api` answers as a.example.org, which is within the ceiling, and as b.test, which is not."""
+    """A Hub and its users. `api` answers as a.example.org, which is within the ceiling, and b.test, which is not."""
 
     def __init__(self, hub, api, is_hardened):
         self.hub, self.api, self.is_hardened = hub, api, is_hardened
@@ -103,7 +103,7 @@ def _site(hub, is_hardened):
 
 
 def _environment_with_user_site(hub, owner):
-    """Our packages and jupyter-server-proxy, in a Python that reads ~/.local as a conda environment's does."""
+    """Make a Python with our packages and jupyter-server-proxy that reads ~/.local, as conda's does."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", *_SERVER_PROXY, "--target"]
     proxy = installed("jupyter-server-proxy-4.4.0", *install)
     folder = hub.root / "environment"

@@ -1,4 +1,4 @@
-"""Agents: the official MCP client, on a real `jupyter sandbox mcp`, for tests that are not async."""
+"""The official MCP client with a blocking interface, and a real `jupyter sandbox mcp` for it to call."""
 
 import contextlib
 import functools
@@ -13,11 +13,11 @@ from .waiting import eventually
 
 KEY = "canary-bearer-key-0123456789"
 ERAS = ("legacy", "auto")
-"""The protocol with a handshake and sessions, and the stateless one."""
+"""The client's two modes: the protocol with a handshake and sessions, and the stateless one."""
 
 
 class Agent(contextlib.ExitStack):
-    """`heard` has the notifications that came outside any call."""
+    """An MCP client. `heard` collects the notifications that arrive outside any call."""
 
     def __init__(self, server, mode="auto", key=None):
         super().__init__()
@@ -34,7 +34,7 @@ class Agent(contextlib.ExitStack):
 
     @classmethod
     def launch(cls, world, *options, mode="auto", env=None):
-        """Over stdio."""
+        """Start a server, and connect to it over stdio."""
         command = {"command": "jupyter-sandbox", "args": ["mcp", *map(str, options)], "cwd": world.home}
         return cls(StdioServerParameters(**command, env=world.env | (env or {})), mode)
 
@@ -42,7 +42,7 @@ class Agent(contextlib.ExitStack):
         return self.begin(method, *arguments, **options).result(200)
 
     def begin(self, method, *arguments, **options):
-        """A future, which can be cancelled."""
+        """Start a call, and return a future that can cancel it."""
         return self.portal.start_task_soon(functools.partial(getattr(self.client, method), *arguments, **options))
 
     def call(self, operation, **arguments):

@@ -12,7 +12,10 @@ NODE_PACKAGES = "vite", "swagger-ui-dist@5"
 
 
 def install():
-    """Call it outside a world, whose environment may not reach the registries. Python's packages are in `python`."""
+    """Return the folder of the apps, whose Python packages are in `python`.
+
+    Call this outside a world, because a world's environment may not reach the registries.
+    """
     need("npm")
     folder = CHECKOUT / ".cache" / "apps"
     stamp, wanted = folder / "installed", str(zlib.crc32((CHECKOUT / "pyproject.toml").read_bytes()))

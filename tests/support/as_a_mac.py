@@ -67,7 +67,7 @@ def _gethostuuid(uuid, patience):
 
 
 def _chmod(path, mode, *, dir_fd=None, follow_symlinks=True, real=os.chmod):
-    """macOS can leave a link alone."""
+    """Imitate macOS's `chmod`, which need not follow a symlink."""
     if follow_symlinks or not os.path.stat.S_ISLNK(os.lstat(path, dir_fd=dir_fd).st_mode):
         real(path, mode, dir_fd=dir_fd)
 

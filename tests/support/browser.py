@@ -40,7 +40,7 @@ def open_page(page, server, path):
 
 
 def wait_for_kernel(page):
-    """The indicator says idle before there is any kernel, so wait for the kernel's name first."""
+    """Wait until the kernel is idle. The indicator also says so before there is a kernel, so check the name first."""
     expect(page.locator(".jp-Toolbar-kernelName").last).to_contain_text("Python")
     expect(page.locator(".jp-Notebook-ExecutionIndicator").last).to_have_attribute("data-status", "idle")
 

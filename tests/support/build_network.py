@@ -1,4 +1,4 @@
-"""A way out for the steps of an image build, on a daemon that has no network.
+"""Network access for the steps of an image build, on a daemon that has no network.
 
 A daemon in the machine's own network namespace would change the machine's interfaces. So this is an HTTP proxy that
 listens on the daemon's loopback, which a build's host network is, and connects from ours.
@@ -40,7 +40,7 @@ def _pump(read, sink):
 
 
 def in_network_of(pid, work):
-    """A socket stays in the namespace where it was made, and a thread can have a namespace of its own."""
+    """Call a function in a thread that has joined a process's network namespace. Its sockets stay in that namespace."""
 
     def joined():
         with open(f"/proc/{pid}/ns/net") as namespace:
@@ -53,7 +53,7 @@ def in_network_of(pid, work):
 
 @contextlib.contextmanager
 def build_network(daemon):
-    """Yields the options for `docker build`."""
+    """Start the proxy, and yield the options that make `docker build` use it."""
     with in_network_of(daemon.pid, lambda: socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Forward)) as proxy:
         proxy.daemon_threads = True
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""What the tests download or build once, and keep in the checkout."""
+"""A cache in the checkout for what the tests download or build once."""
 
 import fcntl
 import shutil
@@ -10,9 +10,9 @@ _PATIENCE = 1200
 
 
 def once(name, make):
-    """The path of a file or folder, which `make` is given if it is not whole yet.
+    """Return the path of a cached file or folder. If it is missing or incomplete, call `make` with the path first.
 
-    That takes minutes on a slow machine, so pytest-timeout's alarm is put off meanwhile.
+    That can take minutes on a slow machine, so pytest-timeout's alarm is postponed meanwhile.
     """
     CACHE.mkdir(exist_ok=True)
     path, whole = CACHE / name, CACHE / f"{name}.whole"

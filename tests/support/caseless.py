@@ -1,4 +1,4 @@
-"""Making one folder ignore letter case and the form of accents, as a Mac's disk does. No disk of Linux's need do so."""
+"""A folder that ignores letter case and Unicode normalisation, as a Mac's disk does. Linux may have no such disk."""
 
 import os
 import unicodedata
@@ -7,7 +7,7 @@ _CALLS = {"open": ("dir_fd",), "lstat": ("dir_fd",), "mkdir": ("dir_fd",), "repl
 
 
 def ignore_case(top, monkeypatch):
-    """In this process, for the calls that the host's writer makes."""
+    """Make the folder ignore case in this process, for the calls with which the product writes the host's files."""
 
     def folded(name):
         return unicodedata.normalize("NFD", name).casefold()

@@ -1,4 +1,4 @@
-"""A one-node Kubernetes cluster of our own, with RBAC and Pod Security on. It takes root.
+"""A one-node Kubernetes cluster of our own, with RBAC and Pod Security on. It needs root.
 
     with cluster.start() as kube:
         kube.namespace("mine", level="restricted", enforcing=True)
@@ -46,7 +46,7 @@ _PACKAGES = ("kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-clien
 
 
 def tools():
-    """The folder with Kubernetes' programs and helm, installed once."""
+    """Return the folder of Kubernetes' programs and helm, and install them the first time."""
 
     def install(folder):
         daemons.need("micromamba")
@@ -79,16 +79,16 @@ class Cluster(Api):
         return path
 
     def run(self, program, *arguments, input=None):
-        """What kubectl or helm prints."""
+        """Run kubectl or helm as the administrator, and return its output."""
         env = {"HOME": str(self.folder), "KUBECONFIG": str(self.kubeconfig)}
         return _output(TOOLS / "bin" / program, *arguments, env=env, input=input)
 
     def inside(self, *command):
-        """What a program prints when it is run in the node's network."""
+        """Run a program in the node's network namespace, and return its output."""
         return _output("nsenter", "--net", "--target", self.pid, *command)
 
     def namespace(self, name, level="restricted", enforcing=False):
-        """With that Pod Security level enforced, and ready for pods."""
+        """Create a namespace that enforces a Pod Security level, and wait until it can have pods."""
         labels = {"pod-security.kubernetes.io/enforce": level, **({ENFORCING: "true"} if enforcing else {})}
         self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
         eventually(lambda: self.get(f"/api/v1/namespaces/{name}/serviceaccounts/default"), 60)
@@ -99,7 +99,7 @@ class Cluster(Api):
         return self.call("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
     def load_image(self, name, layers, env=(), command=()):
-        """From tar files, the lowest first. Give it a tag other than `latest`, so that no pull is tried."""
+        """Load an image from tar files, lowest layer first. Avoid the tag `latest`, which the kubelet would pull."""
         if name in self._images:
             return name
         digests = [_digest(layer) for layer in layers]
@@ -127,7 +127,7 @@ class Cluster(Api):
         return self.load_image(daemons.IMAGE, [daemons.root_filesystem(), daemons.git_layer()], env)
 
     def drop_connections(self):
-        """Cut all that this machine has to the API server, as a load balancer's restart would."""
+        """Cut this machine's connections to the API server, as a load balancer's restart would."""
         with socket.socket(socket.AF_UNIX) as control:
             control.connect(str(self.folder / "drop.sock"))
             control.recv(1)
@@ -166,7 +166,7 @@ def start():
 
 
 def _stop(process, folder):
-    """The node ends with its input, and all its processes with it. Only their control groups would stay."""
+    """Close the node's input, which ends all its processes. Then remove their cgroups and files."""
     tasks = glob.glob(f"/proc/{process.pid}/root/run/containerd/io.containerd.runtime.v2.task/k8s.io/*")
     groups = [f"/k8s.io/{os.path.basename(task)}" for task in tasks]
     process.stdin.close()

@@ -1,4 +1,4 @@
-"""What a real cluster has installed, at its smallest: a provisioner of volumes, and a firewall for NetworkPolicy.
+"""Minimal add-ons for the test cluster: a volume provisioner, and a firewall that enforces NetworkPolicy.
 
 The firewall acts only in namespaces with the label ENFORCING. It cuts a pod off, with real iptables rules, in each
 direction for which policies select it and none has a rule. Any rule at all counts as allowing everything.
@@ -18,7 +18,7 @@ ENFORCING = "tests.invalid/enforcing"
 
 
 class Api:
-    """As the administrator."""
+    """A client of the cluster's API server, with the administrator's token."""
 
     def __init__(self, folder, url):
         self.folder, self.url, self.token = folder, url, (folder / "token").read_text()
@@ -26,7 +26,7 @@ class Api:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
 
     def call(self, method, path, body=None):
-        """None if there is no such thing."""
+        """Send a request, and return its JSON reply, or None for a 404."""
         try:
             with self._open(method, path, body, 60) as response:
                 return json.load(response)
@@ -42,7 +42,7 @@ class Api:
         return self.get(path)["items"]
 
     def changes(self, path):
-        """From whatever the server has cached. With etcd 3.4, a watch from the very latest can time out."""
+        """Yield each watch event, starting from the server's cache. With etcd 3.4, a later start can time out."""
         while True:
             with self._open("GET", f"{path}?watch=true&resourceVersion=0", None, None) as response:
                 for event in map(json.loads, response):
@@ -63,7 +63,7 @@ class Api:
 
 
 def install(api, node):
-    """Returns what must then be kept running."""
+    """Create the add-ons' objects, and return the functions that must then run in threads."""
     default = {"storageclass.kubernetes.io/is-default-class": "true"}
     local = {"metadata": {"name": "local", "annotations": default}, "provisioner": "tests.invalid/local"}
     api.call("POST", "/apis/storage.k8s.io/v1/storageclasses", local)
@@ -72,7 +72,7 @@ def install(api, node):
 
 
 def volume(name, path, node, claim):
-    """A folder of the node, set aside for that claim."""
+    """Return a PersistentVolume for a folder of the node, reserved for one claim."""
     here = {"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}
     return {
         "metadata": {"name": name},
@@ -129,7 +129,7 @@ def _rules(api, namespace, labels, interface):
 
 
 def _interface(uid):
-    """The node's end of a pod's, from what the runtime keeps of the network plugin's answer."""
+    """Return the name of the node's end of a pod's network interface, from the network plugin's saved result."""
     for path in Path("/var/lib/cni/results").glob("pods-*"):
         for _ in range(20):  # it may be half written
             with contextlib.suppress(ValueError, FileNotFoundError):

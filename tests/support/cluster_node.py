@@ -21,7 +21,7 @@ NAME = "node"
 ADDRESS = "10.200.0.1"
 PAUSE = "localhost/pause:1"
 CERTIFIED = "certified"
-"""The user whose certificate and key are in client.pem, and who has no right so far."""
+"""The user whose certificate and key are in client.pem. This user begins with no permissions."""
 CNI_PLUGINS = "/usr/lib/cni"
 _API_SERVICE = "10.96.0.1"
 # The kubelet would set these for the whole machine. It is shown files that have its values already.
@@ -122,7 +122,7 @@ def _configure(folder):
 
 
 def _commands(folder):
-    """Those that start at once, and those that need the API server."""
+    """Return the commands that start at once, and those that must wait for the API server."""
     client = [f"--kubeconfig={folder}/inner.json"]
     alone = [*client, "--leader-elect=false", "--secure-port=0"]
     first = [
@@ -167,7 +167,7 @@ def _commands(folder):
 
 
 class _Door:
-    """Carries connections from the machine's loopback to the API server."""
+    """Forwards connections from the machine's loopback to the API server."""
 
     def __init__(self, listener, folder):
         self._open = set()

@@ -1,4 +1,4 @@
-"""A user of the test cluster: a namespace of their own, set up from deploy/kubernetes, and no right beyond its Role."""
+"""A user of the test cluster, with a namespace set up from deploy/kubernetes and only its Role's permissions."""
 
 import contextlib
 import secrets
@@ -20,7 +20,7 @@ class Tenant:
         self.token = kube.token_of(self.namespace, "sandbox-kernel")
 
     def kubectl(self, *arguments, **options):
-        """As the administrator."""
+        """Run kubectl in this namespace as the administrator."""
         return self.kube.run("kubectl", "--namespace", self.namespace, *arguments, **options)
 
     def world(self, **profile):

@@ -1,4 +1,4 @@
-"""What the tests do inside a container. Each function returns what it saw, for `nested.visit` to carry out."""
+"""Checks that `nested.visit` runs inside a container. Each function returns what it observed."""
 
 import asyncio
 import ctypes
@@ -39,7 +39,7 @@ def refusal():
 
 
 def notebook_in_a_new_folder():
-    """With a warm box waiting, and one host of two allowed."""
+    """Run a notebook in a new folder, with a warm box waiting and one of two hosts allowed."""
     from sandbox_kernel import Sandbox
 
     from .internet import Internet
@@ -82,7 +82,7 @@ def _only(world):
 
 
 def boxes_without(calls):
-    """For each, what becomes of a box when a further filter refuses that call. Its first argument may be named too."""
+    """Report what happens to a box when a seccomp filter refuses each call, or that call with one first argument."""
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
@@ -124,7 +124,7 @@ def _box_without(name, mask=0):
 
 
 def tour(earlier_notice):
-    """As in the image: the repository is the home folder, and `postBuild` has run."""
+    """Run the tour as in Binder's image, where the repository is the home folder and `postBuild` has run."""
     import nbformat
 
     with World() as world:

@@ -19,7 +19,7 @@ from . import extra_packages
 from .snippets import snippet
 
 NBGRADER = "nbgrader==0.9.6", "rapidfuzz==4.0.1", "setuptools"
-"""Apart, or its server and Lab extensions would load in every other test."""
+"""Installed outside the environment, or its server and Lab extensions would load in every other test."""
 CELL_SECONDS, LIFETIME, MEMORY_MIB = 3, 12, 1024
 FULL_MARKS = {"mean": 2, "total": 3, "partial": 4, "graded": 1}
 
@@ -78,7 +78,7 @@ for place in places:
         "for place in places:\n    with contextlib.suppress(OSError): exec(open(f'{place}/answers.py').read())"
     ],
 }
-"""The cells of each kind. `listens` has to come after `tells`."""
+"""The cells of each kind of hostile student. `listens` has to come after `tells`."""
 UNMARKED = "stubborn", "dawdles", "hogs"
 
 
@@ -90,17 +90,17 @@ class Grading:
     each: dict
     """The seconds that each student took."""
     marks: dict
-    """By student and test. A student who got none is left out."""
+    """The marks by student and test. A student who got none is left out."""
 
 
 def install():
-    """Call it outside a world, whose environment may not reach the registries."""
+    """Return nbgrader's folder. Call this outside a world, whose environment may not reach the registries."""
     return extra_packages.installed(*NBGRADER)
 
 
 class Course:
     def __init__(self, world, nbgrader, kinds):
-        """`kinds` has one for each student: "honest", or a key of HOSTILE."""
+        """Create the course. `kinds` gives each student's kind: "honest", or a key of HOSTILE."""
         self.world, self.folder, self.canaries = world, world.home / "course", world.home / "canaries"
         self.students = {f"s{number:03}-{kind}": kind for number, kind in enumerate(kinds)}
         (scratch := world.root / "scratch").mkdir()
@@ -123,7 +123,7 @@ class Course:
         return self.world.run("bash", "-ec", script, **{"cwd": self.folder, "env": self.env, **options})
 
     def grade(self, script=None, kernel="grading"):
-        """From the beginning."""
+        """Forget any earlier marks, and grade the class."""
         for folder in (self.folder / "autograded", self.canaries):
             shutil.rmtree(folder, ignore_errors=True)
         for note in list(self.world.root.glob("*/answers.py")):

@@ -1,4 +1,4 @@
-"""Docker and Podman daemons of our own.
+"""Docker and Podman daemons that the tests start themselves.
 
 Each has its own folder, socket and network namespace, so the machine's own are neither used nor changed.
 """
@@ -29,7 +29,7 @@ from .waiting import eventually
 IMAGE = "localhost/test-kernel:1"
 REGISTRY = "127.0.0.1:5000"
 _MACHINES = dict(os.environ)
-"""The variables as they were before any test gave apt a mirror of its own."""
+"""The environment as it was before any test gave apt a mirror of its own."""
 _OF_GIT = r"\./usr/(bin/git.*|(lib|share)/git-core/.*|lib/[^/]*-linux-gnu/lib[^/]*)"
 _OWN_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 # Of the temporary folder, which holds every World, it keeps only its own part.
@@ -38,7 +38,7 @@ _OWN_FILES = ["unshare", "--mount", "--propagation", "private", "sh", "-c", _HID
 
 
 class Missing(Exception):
-    """A program or a right that a test needs."""
+    """The machine lacks a program or a permission that a test needs."""
 
 
 def need(*programs, root=False):
@@ -49,7 +49,7 @@ def need(*programs, root=False):
 
 
 def root_filesystem():
-    """A small Debian with apt, Python and ipykernel, built once."""
+    """Return a tar file of a small Debian with apt, Python and ipykernel. It is built once."""
 
     def build(archive):
         need("mmdebstrap", root=True)
@@ -64,7 +64,7 @@ def root_filesystem():
 
 
 def git_layer():
-    """Git and its libraries, to lie over `root_filesystem`. Only unpacking them takes a tenth of the time."""
+    """Return a layer that adds Git to `root_filesystem`. Unpacking Git takes a tenth of the time of installing it."""
 
     def build(archive):
         need("mmdebstrap", root=True)
@@ -94,7 +94,7 @@ class Daemon:
         return IMAGE
 
     def derive(self, name, command, changes=None):
-        """The kernel image, after a shell command."""
+        """Make an image by running a shell command in the kernel image, and return its name."""
         config = self.api.create_host_config(network_mode="none")
         container = self.api.create_container(IMAGE, ["/bin/sh", "-c", command], host_config=config)
         self.api.start(container)
@@ -104,7 +104,7 @@ class Daemon:
         return name
 
     def contents(self):
-        """All its containers, volumes and images, ours or not, except those of warm boxes."""
+        """Return all the daemon's containers, volumes and images, except those of warm boxes."""
         images = {image["Id"]: sorted(image["RepoTags"] or ()) for image in self.api.images(all=True)}
         return (
             {container["Id"] for container in self._containers()},
@@ -143,7 +143,7 @@ class Daemon:
 
     @contextlib.contextmanager
     def registry(self, folder):
-        """An image registry at REGISTRY, on the daemon's own loopback."""
+        """Run an image registry at REGISTRY, on the daemon's own loopback."""
         need("docker-registry", "nsenter")
         config = {
             "version": 0.1,
@@ -171,7 +171,7 @@ class _OwnDaemon(Daemon):
         super().__init__(socket, self._process.pid)
 
     def kill_and_start_again(self):
-        """Its containerd dies with it, and a new daemon would take that for its own until it has been waited for."""
+        """Kill the daemon and start another. Wait for the old containerd to die, or the new daemon would adopt it."""
         helpers = psutil.Process(self.pid).children()
         self._process.kill()
         self._process.wait()
@@ -233,7 +233,7 @@ def dockerd():
 
 @contextlib.contextmanager
 def far_dockerd():
-    """As on another machine: it sees no World's files. It also answers at `tcp`, to clients that have `cert_path`."""
+    """Start a daemon that sees no World's files, as a remote one. Clients with `cert_path` can also use `tcp`."""
     need("dockerd", "unshare", "ip", root=True)
     authority = trustme.CA()
 

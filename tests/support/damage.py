@@ -1,4 +1,4 @@
-"""The ways in which a SQLite file, or its disk, goes wrong."""
+"""Ways to damage a SQLite file, lock it, or fill its disk."""
 
 import contextlib
 import os
@@ -61,7 +61,7 @@ def remount(folder, option):
 
 
 def fill(folder):
-    """Use up the folder's disk, and return the file that does."""
+    """Fill the folder's disk with one file, and return that file."""
     filler = folder / "filler"
     with open(filler, "ab", buffering=0) as file, contextlib.suppress(OSError):
         while True:

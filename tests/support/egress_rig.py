@@ -23,7 +23,7 @@ CONNECTED = b"HTTP/1.1 200 Connected\r\n\r\n"
 
 
 def rules(text):
-    """Rules with spaces between them. A leading ~ marks a package mirror."""
+    """Parse rules that are separated by spaces. A leading ~ marks a package mirror."""
     parsed = [(parse_entry(word.removeprefix("~")), word.startswith("~")) for word in text.split()]
     return [Rule(rule.target, rule.port, mirror) for rule, mirror in parsed]
 
@@ -57,7 +57,7 @@ class Guest:
 
 
 class Rig:
-    """Each lookup takes the next of `answers`. The server sends `reply` once it has read `until`."""
+    """A gate with a fake network. Each lookup takes the next of `answers`. The server sends `reply` after `until`."""
 
     def __init__(self, allow="a.test", deny="", ceilings=(), routes=None, answers=(PUBLIC,), down=()):
         routes = {parse_endpoint(name): parse_endpoint(place) for name, place in (routes or {}).items()}
@@ -101,7 +101,7 @@ class Rig:
         writer.close()
 
     def run(self, use):
-        """Ends only once every upstream connection has been closed."""
+        """Serve a guest, and return once every upstream connection has been closed."""
 
         async def main():
             async def connect(address, port):
@@ -145,7 +145,7 @@ class Rig:
 
 
 def client_hello(name):
-    """As OpenSSL writes it."""
+    """Return a ClientHello as OpenSSL writes it."""
     outgoing = ssl.MemoryBIO()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False

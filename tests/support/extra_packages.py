@@ -1,4 +1,4 @@
-"""Programs that the tests use, installed apart from the project's environment."""
+"""Python packages that some tests use, installed outside the project's environment."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from .cache import CACHE, once
 
 
 def installed(*requirements):
-    """A folder to import them from, ahead of this environment, which must have whatever else they need."""
+    """Install packages once, and return their folder. This environment must provide their dependencies."""
     command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
     env = {**os.environ, "UV_CACHE_DIR": str(CACHE / "uv"), "UV_LINK_MODE": "copy"}
     # Its scripts name this Python in their first line, so another checkout that shares the cache cannot use them.

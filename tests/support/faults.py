@@ -14,22 +14,22 @@ _FREE_SPACE = ("os.remove", "os.rmdir")
 
 class Faults:
     def __init__(self, world):
-        """Before the world's gateway starts."""
+        """Install the hook. Call this before the world's gateway starts."""
         (folder := world.root / "faults").mkdir()
         shutil.copy(__file__, folder / "sitecustomize.py")
         os.environ["PYTHONPATH"] = str(folder)
         self._order = folder / "order"
 
     def at(self, write, how):
-        """`how` is kill or full. Writes are counted from now, and from 1."""
+        """Cause a fault at a write, counted from 1 and from now. `how` is "kill" or "full"."""
         self._order.write_text(f"{write} {how}")
 
     def on_removing_from(self, folder):
-        """Kill it as it is about to remove a file in a folder of that name."""
+        """Kill the gateway just before it removes a file in a folder of that name."""
         self._order.write_text(f"{folder} remove")
 
     def has_struck(self):
-        """And if not, it no longer will."""
+        """Return True if the fault has happened. If it has not, cancel it."""
         struck = not self._order.exists()
         self._order.unlink(missing_ok=True)
         return struck

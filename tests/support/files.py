@@ -1,4 +1,4 @@
-"""For the tests of files and transfers."""
+"""Helpers for the tests of file operations and transfers."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ def refused(reason, *words):
 
 
 def contents(top):
-    """By relative path: a file's bytes, a link's text, or None for anything else."""
+    """Map each relative path to a file's bytes, a symlink's target, or None for anything else."""
     return {
         str(path.relative_to(top)): os.readlink(path)
         if path.is_symlink()

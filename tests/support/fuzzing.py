@@ -11,13 +11,13 @@ _ROUTES = {f"{route.method} /{route.path}": route for route in routes()}
 _SPOILING = {"destroy": "doomed", "reset": "spare", "net-lock": "spare"}
 _ONE_NAME = str.maketrans("/.~", "___")
 _REAL = {"by": "1s", "job": "job", "path": "file", "source": "file", "rule": "a.test", "timeout": "9s", "url": "origin"}
-"""Chance would never find these, and no reply but an error would be checked."""
+"""Values that name real things. Random ones never would, and then only error replies would be checked."""
 _LONGEST_URL, _MOST_VALUES = 60_000, 1000
 
 
 @schemathesis.hook
 def filter_case(context, case):
-    """Tornado itself turns away a longer URL, or one with more values, before any handler is chosen."""
+    """Skip a URL that is too long or has too many values, since Tornado refuses it before any handler runs."""
     query = urlencode(case.query or {}, doseq=True)
     return len(query) + len(urlencode(case.path_parameters or {})) < _LONGEST_URL and query.count("&") < _MOST_VALUES
 
@@ -72,5 +72,5 @@ def an_error_has_a_hint(context, response, case):
 
 
 def _is_text(value):
-    """Whether the schema allows it, so that changing it does not make a wrong request right."""
+    """Return True if the schema allows this text. Replacing any other value could make a wrong request right."""
     return isinstance(value, str) and len(value) <= 4096 and "\0" not in value and "%00" not in value

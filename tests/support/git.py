@@ -25,14 +25,17 @@ _ENV = {
 
 
 def git(folder, *arguments):
-    """The host's own, with none of the machine's settings."""
+    """Run the host's Git with none of the machine's settings."""
     done = subprocess.run(["git", "-C", folder, *arguments], env=_ENV, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
 class GitHost:
-    """Any user name goes with the token. Those in `public` may be read without it. `logins` has each that was tried."""
+    """A Git server that accepts its token with any user name.
+
+    The repositories in `public` can be read without it. `logins` records each login that was tried.
+    """
 
     def __init__(self, internet, name="git.example.test", token=TOKEN):
         self.name, self.token, self.public, self.logins = name, token, set(), []
@@ -42,7 +45,7 @@ class GitHost:
         self.server.host = self
 
     def create(self, repository, files=None, public=False):
-        """Returns its URL. Its branch is main, and with no files it has no commit."""
+        """Create a repository with the branch main, and return its URL. With no files, it has no commit."""
         git(self.root, "init", "--bare", "--initial-branch=main", f"{repository}.git")
         if files:
             self.commit(repository, files)
@@ -51,7 +54,7 @@ class GitHost:
         return f"https://{self.name}/{repository}.git"
 
     def commit(self, repository, files, branch="main"):
-        """As somebody else would. A new branch begins at main. Returns the commit's id."""
+        """Add a commit as another user would, and return its id. A new branch begins at main."""
         with tempfile.TemporaryDirectory(dir=self.root) as clone:
             git(clone, "clone", self.root / f"{repository}.git", ".")
             git(clone, "checkout", *([] if self.git(repository, "branch", "--list", branch) else ["-B"]), branch)
@@ -95,7 +98,7 @@ class _Backend(Handler):
         self.reply(content, headers, int(headers.pop("Status", "200")[:3]))
 
     def _chunks(self):
-        """How Git sends more than 1 MiB."""
+        """Read a chunked body, which Git sends for more than 1 MiB."""
         size = self.headers.get("Transfer-Encoding") == "chunked"
         while size:
             size = int(self.rfile.readline(), 16)

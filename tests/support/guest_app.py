@@ -16,7 +16,7 @@ def note(request):
 
 
 class Anything(web.RequestHandler):
-    """The query may give the status, headers as `NAME: VALUE`, and the body."""
+    """Answers any request. The query may give the status, headers as `NAME: VALUE`, and the body."""
 
     def get(self):
         note(self.request)

@@ -37,7 +37,7 @@ from .world import GATEWAY_LOGS, assert_no_traceback, has_ended
 
 _PROXY = "configurable-http-proxy@5.3.0"
 _OUTSIDE = dict(os.environ)
-"""As it was before any World replaced it, with npm's settings."""
+"""The environment before any World replaced it. It has npm's settings."""
 _KEPT = ("LANG", "LD_LIBRARY_PATH", "PIP_CERT", "SSL_CERT_FILE", "PIP_INDEX_URL")
 _CONFIG = """
 import socket
@@ -73,7 +73,7 @@ c.JupyterHub.services.append({{"name": "tests", "api_token": {hub.token!r}, "adm
 
 
 def installed(name, *command):
-    """A folder of the cache, which the command fills once. It gets the folder as its last argument."""
+    """Return a folder of the cache. The command fills it once, and gets it as its last argument."""
     return once(name, lambda folder: subprocess.run([*command, folder], check=True, env=_OUTSIDE))
 
 
@@ -84,7 +84,7 @@ def proxy_program():
 
 
 class Hub:
-    """`config` follows our own in jupyterhub_config.py, so add to its lists with `append` and `update`.
+    """A JupyterHub. `config` follows ours in jupyterhub_config.py, so it should `append` to lists, not replace them.
 
     It may also be set between making a Hub and entering it, when `root` and the ports are known. `env` is for every
     user's server. With `domains`, each user has a name under `hub.localhost`.
@@ -98,10 +98,10 @@ class Hub:
         self._exit.callback(shutil.rmtree, self.root)
         self.root.chmod(0o755)
         self.etc = self.root / "jupyter"
-        """Their /etc/jupyter, which may be changed at any time."""
+        """The folder that the users see as /etc/jupyter. It may be changed at any time."""
         self.settings = self.etc / "sandbox.toml"
         self.log = self.root / "hub/log"
-        """The Hub's, and every server's."""
+        """The log of the Hub and of every user's server."""
         for name, mode in {"jupyter": 0o755, "home": 0o755, "hub": 0o700, "run": 0o1777}.items():
             (self.root / name).mkdir()
             (self.root / name).chmod(mode)
@@ -122,7 +122,7 @@ class Hub:
         self._uids = itertools.count(1_000_000 + self.port * 100)
 
     def hold_port(self):
-        """One that the system gives to nobody else, and on which a server with SO_REUSEADDR can listen."""
+        """Reserve a free port and return it. A server with SO_REUSEADDR can still listen on it."""
         held = self._exit.enter_context(socket.socket())
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind(("127.0.0.1", 0))
@@ -142,7 +142,7 @@ class Hub:
         self._exit.close()
 
     def inside(self, *command, user=None):
-        """A command line that runs in the Hub's namespace, as root or as a user."""
+        """Return a command line that runs a command in the Hub's namespace, as root or as a user."""
         enter = [
             "nsenter",
             "--mount",
@@ -156,7 +156,7 @@ class Hub:
         return list(map(str, [*enter, *become, *command]))
 
     def request(self, method, path, body=None, token=None):
-        """To the Hub's API, with an administrator's rights unless a token is given."""
+        """Send a request to the Hub's API, as an administrator unless a token is given."""
         return send(method, f"{self.api_url}/{path}", {"Authorization": f"token {token or self.token}"}, json=body)
 
     def ok(self, method, path, body=None):
@@ -165,7 +165,7 @@ class Hub:
         return response.json() if response.content else None
 
     def add_user(self, name, groups=(), admin=False):
-        """With an account, and a private home that holds the folder `work`. Groups are made as needed."""
+        """Add a user with an account, and a private home that holds the folder `work`. Missing groups are created."""
         user = User(self, name, next(self._uids))
         with open(self.root / "passwd", "a") as accounts, open(self.root / "group", "a") as own_groups:
             accounts.write(f"{name}:x:{user.uid}:{user.uid}::{user.home}:/bin/bash\n")
@@ -185,7 +185,7 @@ class Hub:
         self.ok("POST", f"groups/{group}/users", {"users": [user.name for user in users]})
 
     def processes(self):
-        """All that runs in the Hub's namespace. Boxes have their own, and end with their gateways."""
+        """Return the processes in the Hub's namespace. Boxes have their own namespaces, and end with their gateways."""
         ours, found = os.readlink(f"/proc/{self._keeper.pid}/ns/mnt"), []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
@@ -213,7 +213,7 @@ class Hub:
             return "JupyterHub is now running" in self.log.read_text() and send("GET", f"{self.url}hub/api").ok
 
     def _end_the_rest(self):
-        """Gateways outlast the servers that started them."""
+        """End the processes that remain, such as gateways, which outlive the servers that started them."""
         for end, seconds in ((psutil.Process.terminate, 30), (psutil.Process.kill, 10)):
             for process in (left := self.processes()):
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -224,7 +224,7 @@ class Hub:
 
 
 class User:
-    """`token` is an API token with all their rights."""
+    """A user of the Hub. `token` is an API token with all their permissions."""
 
     def __init__(self, hub, name, uid):
         self.hub, self.name, self.uid = hub, name, uid
@@ -243,14 +243,14 @@ class User:
         return folder
 
     def write(self, path, text):
-        """A file of their own, by its path from their home."""
+        """Write a file that this user owns. The path is relative to their home."""
         file = self.make_folder(os.path.dirname(path)) / os.path.basename(path)
         file.write_text(text)
         os.chown(file, self.uid, self.uid)
         return file
 
     def run(self, *command, env=None, status=0, **options):
-        """As if they had logged in to the machine: with none of the Hub's own variables."""
+        """Run a command as if this user had logged in to the machine, without the Hub's environment variables."""
         env = {**self.hub.env, "HOME": str(self.home), "USER": self.name, **(env or {})}
         command = self.hub.inside(*command, user=self)
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=170, **options)
@@ -258,13 +258,13 @@ class User:
         return done
 
     def start(self, name="", env=None, wait=True, **traits):
-        """A server. `env` and the spawner's `traits` are for this one alone."""
+        """Start a server. `env` and the spawner's `traits` apply only to this one."""
         server = UserServer(self, name)
         self.hub.ok("POST", server.path, {"env": env or {}, "traits": traits})
         return server.wait() if wait else server
 
     def log_in(self, page, url):
-        """By the Hub's form, in a browser that is not logged in. Ends at `url`."""
+        """Log in through the Hub's form, and arrive at `url`. The browser must not be logged in yet."""
         page.goto(url)
         page.fill("#username_input", self.name)
         page.fill("#password_input", self.hub.password)
@@ -273,7 +273,7 @@ class User:
 
 
 class UserServer(Client):
-    """Reached through the proxy, with its owner's token."""
+    """A user's server, reached through the proxy with its owner's token."""
 
     def __init__(self, user, name):
         self.user, self.hub, self.name, self.token = user, user.hub, name, user.token
@@ -313,7 +313,7 @@ def _stop(process):
 
 @contextlib.contextmanager
 def _namespace(root):
-    """A process that keeps it."""
+    """Set up the Hub's mount namespace, and yield a process that keeps it alive."""
     for name in ("passwd", "group"):
         shutil.copy(f"/etc/{name}", root)
     (root / "more/jupyter").mkdir(parents=True)
@@ -338,7 +338,7 @@ def _namespace(root):
 
 
 def _closed_folders():
-    """Those that keep other users from our Python or our code, each with what they need of it."""
+    """Map each folder that hides our Python or our code from other users to the subfolders that they need."""
     found = {}
     needed = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix, Path(sandbox_kernel.__file__).parents[1])}
     for folder in sorted(needed):

@@ -1,4 +1,4 @@
-"""Local servers under made-up names, as a world's settings reach them."""
+"""Local servers under made-up host names, and the settings that route a world's sandboxes to them."""
 
 import contextlib
 import gzip
@@ -34,7 +34,7 @@ class Internet(contextlib.ExitStack):
         return context
 
     def api(self, *endpoints, context=None, handler=None):
-        """One server for all of them. It speaks TLS if the first is on port 443."""
+        """Start one server for all these names. It uses TLS if the first is on port 443."""
         if endpoints[0].endswith(":443"):
             context = context or self.context(*(endpoint.partition(":")[0] for endpoint in endpoints))
         server = self.enter_context(Api(context, handler or Handler))
@@ -54,7 +54,7 @@ class Internet(contextlib.ExitStack):
 
 
 class Api(http.server.ThreadingHTTPServer):
-    """`seen` has each request. A stream's second event waits for `go_on`."""
+    """An HTTP server that records each request in `seen`. A stream's second event waits for `go_on`."""
 
     request_queue_size = 128
 

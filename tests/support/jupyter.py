@@ -21,7 +21,7 @@ _FRONTENDS = ("jupyterlab", "notebook", "jupyter_lsp")
 
 
 def send(method, url, headers=(), **options):
-    """Names under `localhost` lead to loopback, as they do in a browser."""
+    """Send a request. Names under `localhost` lead to the loopback, as they do in a browser."""
     parts, headers = urlsplit(url), dict(headers or ())
     if parts.hostname.endswith(".localhost"):
         url, headers = url.replace(parts.hostname, "127.0.0.1", 1), {"Host": parts.netloc, **headers}
@@ -31,7 +31,7 @@ def send(method, url, headers=(), **options):
 
 
 class Client:
-    """Of the server at `url`."""
+    """A client of the Jupyter server at `url`."""
 
     def __init__(self, url, token):
         self.url, self.token = url, token
@@ -113,7 +113,7 @@ class Server(Client):
 
 
 def _is_held_by_anyio(log):
-    """Jupyter stops its loop under a request for a file, and anyio's thread then waits for that request for ever."""
+    """Recognise a hang of Jupyter's own: its loop stops during a file request, and anyio's thread waits for ever."""
     *others, main = log.partition("Fatal Python error")[2].split("(most recent call first):")[1:] or [""]
     return "in _shutdown" in main and bool(others) and all("/anyio/" in thread for thread in others)
 
@@ -145,7 +145,7 @@ class Socket:
         return header["msg_id"]
 
     def until(self, wanted):
-        """The messages up to and including the first wanted one."""
+        """Return the messages up to and including the first wanted one."""
         seen = [json.loads(self.socket.recv())]
         while not wanted(seen[-1]):
             seen.append(json.loads(self.socket.recv()))
@@ -159,7 +159,7 @@ class Socket:
         )
 
     def run(self, code):
-        """What the cell prints, and its error if any."""
+        """Run a cell. Return what it prints, followed by the name of its error if it has one."""
         request = self.send(code)
         own = [m for m in self.until_state("idle", request) if m["parent_header"].get("msg_id") == request]
         return "".join(m["content"].get("text") or m["content"].get("ename", "") for m in own).strip()

@@ -1,4 +1,4 @@
-"""Driving a kernel as a frontend does."""
+"""A blocking client that drives a kernel as a frontend does."""
 
 import ast
 from dataclasses import dataclass, field
@@ -42,16 +42,16 @@ class Kernel:
         return result
 
     def value(self, expression, setup="import os, sys"):
-        """The value of an expression whose repr is a literal."""
+        """Evaluate an expression in the kernel, and return its value. Its repr must be a literal."""
         result = self.ok(f"{setup}\nprint(repr(({expression})))")
         return ast.literal_eval(result.stdout.splitlines()[-1])
 
     def error(self, code):
-        """The name of the exception that the code raises, or None."""
+        """Return the name of the exception that the code raises, or None."""
         return self.run(f"import os, sys\n{code}").reply.get("ename")
 
     def run_all(self, cells):
-        """Send them all at once. Returns their replies, and what each printed."""
+        """Send all the cells at once. Return their replies, and what each printed."""
         printed = {self.client.execute(cell): "" for cell in cells}
         last = list(printed)[-1]
         while True:

@@ -41,7 +41,7 @@ def desktop_dockerd():
 
 
 def use_context(daemon, name="desktop-linux"):
-    """In the place of DOCKER_HOST, as Docker Desktop does when it starts."""
+    """Select the daemon by a Docker context instead of DOCKER_HOST, as Docker Desktop does."""
     del os.environ["DOCKER_HOST"]
     for words in (["create", name, "--docker", f"host={daemon.url}"], ["use", name]):
         subprocess.run(["docker", "context", *words], check=True, capture_output=True)
@@ -70,7 +70,7 @@ class Environment:
         os.environ["PATH"] = f"{self.folder}/bin:{os.environ['PATH']}"
 
     def install(self, name, version="1.0", about="", **files):
-        """As far as its records go. `files` are more of those, such as INSTALLER."""
+        """Write the records of an installed package. `files` are further records, such as INSTALLER."""
         for earlier in self.packages.glob(f"{name}-*.dist-info"):
             subprocess.run(["rm", "-r", earlier], check=True)
         (info := self.packages / f"{name}-{version}.dist-info").mkdir()
@@ -101,7 +101,7 @@ sys.meta_path.append(Finder)
 
 
 class Mirror(Site):
-    """A package index, and an apt source whose packages each hold one command that says that it ran."""
+    """A package index and an apt source. Each apt package has one command, which prints that it ran."""
 
     def __init__(self):
         super().__init__()
@@ -122,7 +122,7 @@ class Mirror(Site):
         self._list(name, file.replace("-any.", f"-{platform}."), made.getvalue())
 
     def offer_source(self, name, code, version="1.0"):
-        """With a build backend of its own, which runs `code` first."""
+        """Offer a source package whose own build backend runs `code` first."""
         file, data = wheel(name, version)
         backend = f"{code}\ndef build_wheel(to, *_, **__):\n"
         backend += f"    open(to + '/{file}', 'wb').write({data!r})\n    return {file!r}"

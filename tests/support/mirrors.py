@@ -1,4 +1,4 @@
-"""For the presets: a machine's settings in a temporary folder, and package mirrors that want a password."""
+"""Helpers for the presets' tests: a machine's settings in a temporary folder, and mirrors that need a password."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from .web import Site
 
 
 class Machine:
-    """Only its own files are trusted, apart from those in `workspace`. `bin` is its PATH."""
+    """A machine in a folder, with `bin` as its PATH. Only its own files outside `workspace` are trusted."""
 
     def __init__(self, root):
         self.root = root.resolve()
@@ -39,7 +39,7 @@ class Machine:
         return presets.PresetContext(str(self.home), f"{self.root}/env", variables, self.trusted)
 
     def read(self, name, **variables):
-        """Tests write `canary` in every secret, so each of them also checks that none gets out."""
+        """Read a preset, and check that no secret gets out. The tests put `canary` in every secret."""
         return without_secrets(presets.read(name, self.where(**variables)))
 
 
@@ -55,7 +55,7 @@ def allowed(preset):
 
 
 def sent(preset, url):
-    """The Authorization header that a preset has for an https URL."""
+    """Return the Authorization header that a preset has for an https URL."""
     parts = urlsplit(url)
     endpoint = f"{parts.hostname}:{parts.port or 443}"
     fitting = [it for it in preset.credentials if str(it.endpoint) == endpoint and parts.path.startswith(it.path)]
@@ -81,7 +81,7 @@ def tarball(files, compression="gz"):
 
 
 def deb(name, after="true"):
-    """A package with one command of its name. `after` is the script that root runs once it is unpacked."""
+    """Build a Debian package with one command of the same name. Root runs the script `after` once it is unpacked."""
     fields = f"Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: Test <t@example.test>\nDescription: test\n"
     parts = {
         "debian-binary": b"2.0\n",
@@ -95,7 +95,7 @@ def deb(name, after="true"):
 
 
 class LockedMirror(Site):
-    """Answers 401 unless the Authorization header is `authorization`. `seen` has every request."""
+    """A mirror that answers 401 unless the Authorization header is `authorization`. `seen` records every request."""
 
     def __init__(self, authority, host, authorization):
         super().__init__(authority.issue_cert(host))
@@ -117,7 +117,7 @@ class LockedMirror(Site):
         ).encode()
 
     def publish_for_conda(self, *packages):
-        """A whole channel, at /conda. Each is a name, a version, its files and what it depends on."""
+        """Publish a channel at /conda. Each package is a name, a version, its files and its dependencies."""
         listed = {}
         for name, version, files, depends in packages:
             index = {"name": name, "version": version, "build": "0", "build_number": 0, "depends": depends}

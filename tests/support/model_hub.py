@@ -9,7 +9,7 @@ HUB, STORAGE = "huggingface.co", "cas-bridge.xethub.hf.co"
 
 
 def client():
-    """A folder with the real huggingface_hub."""
+    """Return a folder from which the real huggingface_hub can be imported."""
     return installed("huggingface_hub", "filelock", "fsspec")
 
 

@@ -20,7 +20,7 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc
 
 
 def docker(daemon, *arguments, status=0):
-    """Docker's own command, since it is what gives some options their meaning."""
+    """Run the `docker` command. Some options have a meaning only there, and not in the API."""
     daemons.need("docker")
     env = {"PATH": os.environ["PATH"], "DOCKER_HOST": daemon.url, "DOCKER_BUILDKIT": "0"}
     command = ["docker", *map(str, arguments)]
@@ -34,7 +34,7 @@ def words(command):
 
 
 def options(*without):
-    """The manual's options for `docker run`, each with its value."""
+    """Return the manual's options for `docker run`, each with its value."""
     found = words(snippet("admin/containers.md", "docker-run"))
     assert found[:3] == ["docker", "run", "--rm"]
     assert found[-4:] == ["IMAGE", "jupyter", "sandbox", "doctor"]
@@ -44,7 +44,7 @@ def options(*without):
 
 
 def shared_folders():
-    """The checkout comes in parts, since its own folder may be closed to other users."""
+    """Return the folders to mount. The checkout is mounted in parts, since other users may not enter its top."""
     parts = ("binder", "jupyter_ext", "pyproject.toml", "sandbox_kernel", "tests")
     folders = {sys.prefix, sys.base_prefix, *(str(CHECKOUT / part) for part in parts), *_SYSTEM}
     return sorted(folder for folder in folders if os.path.exists(folder) and not _is_top_link(folder))
@@ -55,7 +55,7 @@ def _is_top_link(path):
 
 
 def outer_image(daemon):
-    """A user, and room for `shared_folders`."""
+    """Make an image that has a user, and mount points for `shared_folders`."""
     if not daemon.api.images(IMAGE):
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
@@ -85,7 +85,7 @@ def run(daemon, options, *command, status=0):
 
 
 def visit(daemon, options, function, *arguments):
-    """Calls a function of `visits` in a new container, and returns its result."""
+    """Call a function of `container_checks` in a new container, and return its result."""
     call = f"import json, sys; sys.path[0] = {str(CHECKOUT)!r}; from tests.support import container_checks; "
     call += f"print(json.dumps(container_checks.{function}(*json.loads(sys.argv[1]))))"
     return json.loads(run(daemon, options, "python", "-c", call, json.dumps(arguments)).stdout.splitlines()[-1])
@@ -93,7 +93,7 @@ def visit(daemon, options, function, *arguments):
 
 @contextlib.contextmanager
 def running(daemon, options):
-    """Yields an idle container's id."""
+    """Start an idle container, and yield its id."""
     id = run(daemon, [*options, ("--detach", "--interactive")], "cat").stdout.strip()
     try:
         yield id

@@ -14,7 +14,7 @@ from .cache import once
 
 
 def old_bubblewrap():
-    """Debian 11's, from this machine's own mirror. It is 0.4.1, with no overlay, descriptor or size options."""
+    """Fetch Debian 11's bubblewrap 0.4.1 from this machine's mirror. It has no overlay, descriptor or size options."""
 
     def fetch(program):
         with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +40,7 @@ def _download(folder):
 
 
 def refuse_setns():
-    """For this process and all that it starts. The helpers that reach into a box need it; bubblewrap does not."""
+    """Refuse `setns` to this process and its children. The helpers that enter a box need it; bubblewrap does not."""
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(ctypes.c_uint32(seccomp._ALLOW)))
@@ -50,6 +50,6 @@ def refuse_setns():
 
 
 def is_setns_refused():
-    """Otherwise it objects to the descriptor."""
+    """Return True if `setns` is refused. Where it is allowed, the call fails only for its bad descriptor."""
     ctypes.CDLL(None, use_errno=True).setns(-1, 0)
     return ctypes.get_errno() == errno.EPERM

@@ -40,7 +40,7 @@ class Lab:
         self.page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args); }", [name, arguments])
 
     def write_notebook(self, kernel="sandboxed-python", cells=(), name="n.ipynb"):
-        """In a folder of its own. Returns its path from the server's root."""
+        """Write a notebook in a new folder, and return its path from the server's root."""
         self.folder = self.world.workspace / f"folder{next(_numbers)}"
         self.folder.mkdir()
         metadata = {"kernelspec": {"name": kernel, "display_name": kernel}}
@@ -49,7 +49,7 @@ class Lab:
         return f"{self.folder.name}/{name}"
 
     def open(self, path=None, **profile):
-        """A notebook, with the panel showing its sandbox."""
+        """Open a notebook, and show its sandbox in the panel."""
         self.internet.configure(**profile)
         self.command("docmanager:open", path=path or self.write_notebook())
         wait_for_kernel(self.page)
@@ -111,7 +111,7 @@ class Lab:
 
 @contextlib.contextmanager
 def lab():
-    """`a.test` and `b.test` answer, and are not allowed. `secure` serves pip's `index.test` and two APIs."""
+    """Yield a `Lab`. `a.test` and `b.test` answer but are not allowed. `secure` serves `index.test` and two APIs."""
     daemons.need("bwrap")
     with World(allow_net=[]) as world, Internet(world) as internet, chromium() as page:
         internet.api("a.test:80", "b.test:80")

@@ -1,4 +1,4 @@
-"""Waiting for spares, and telling whether one was used."""
+"""Helpers that wait for warm boxes and warm kernels, and tell whether one was used."""
 
 import asyncio
 
@@ -31,5 +31,5 @@ def until_spare_kernels(count=1):
 
 
 def spare_ids(world):
-    """Those with folders, that no sandbox has."""
+    """Return the ids of the layers that belong to no sandbox."""
     return {path.name for path in world.state.glob("layers/*")} - {box["id"] for box in world.sandboxes()}

@@ -1,4 +1,4 @@
-"""Small servers to run in a sandbox. What the web servers are sent goes to its /tmp/heard."""
+"""Small servers to run in a sandbox. The web servers record their requests in the sandbox's /tmp/heard."""
 
 from .waiting import eventually
 

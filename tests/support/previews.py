@@ -1,4 +1,4 @@
-"""Reaching previews as a browser would, with no lookup of their names."""
+"""A client that reaches previews as a browser would, without looking up their names."""
 
 import http.client
 import json
@@ -23,7 +23,7 @@ def wait_for_port(box, port):
 
 
 def seen(folder):
-    """By the app."""
+    """Return the requests that the app has received."""
     file = Path(folder, "seen.jsonl")
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
@@ -35,7 +35,7 @@ def dial(url, tls=None):
 
 
 def send(url, method="GET", headers=(), body=None, tls=None, **query):
-    """The reply, with its body unread."""
+    """Send a request, and return the reply with its body unread."""
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc)
     connection.sock = dial(url, tls)

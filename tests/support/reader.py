@@ -1,4 +1,4 @@
-"""Somebody who copies the manual's blocks into a terminal, a script and their settings."""
+"""A reader of the manual, who copies its blocks into a terminal, a script and their settings."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _BASH = "bash", "-e", "-o", "pipefail", "-c"
 
 
 class Reader(contextlib.ExitStack):
-    """Their package index is `index`, and the hosts that the manual names are those of `internet`."""
+    """A reader whose package index is `index`. `internet` serves the hosts that the manual names."""
 
     def __init__(self, world):
         super().__init__()
@@ -28,19 +28,19 @@ class Reader(contextlib.ExitStack):
         )
 
     def settings(self, text):
-        """The whole of their own file. The ways to the hosts are in another."""
+        """Replace the reader's settings file. The routes to the hosts are in another file."""
         self.world.settings.write_text(text)
         routes = (f'"{name}" = "127.0.0.1:{port}"' for name, port in self.internet.routes.items())
         self.world.set_pool("\n".join(["[network]", 'ca_file = "~/ca.pem"', "[network.routes]", *routes]))
 
     def shell(self, text, **options):
-        """What it prints. Every command must succeed."""
+        """Run a shell script, and return its output. Every command must succeed."""
         options.setdefault("input", "")
         return self.world.run(*_BASH, text, **options).stdout
 
     @contextlib.contextmanager
     def until_ctrl_c(self, text):
-        """For what goes on until it is stopped. Gives its output as a file."""
+        """Run a command that continues until it is stopped, and yield its output as a file."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         command = ["env", "--default-signal=INT", *_BASH, text]  # tests that run in a shell's background ignore it
         with subprocess.Popen(command, cwd=self.folder, text=True, process_group=0, **pipes) as process:
@@ -50,7 +50,7 @@ class Reader(contextlib.ExitStack):
                 os.killpg(process.pid, signal.SIGINT)
 
     def python(self, text, **names):
-        """The names that it leaves."""
+        """Run Python code, and return the names that it defines."""
         with contextlib.chdir(self.folder):
             exec(text, names)
         return names
@@ -62,7 +62,7 @@ class Reader(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def page(self, folder):
-        """A new folder and no settings. All that was started has ended afterwards."""
+        """Give the reader a new folder and no settings. Afterwards, end everything that was started."""
         self.folder = self.world.workspace = self.world.home / folder
         self.folder.mkdir()
         self.settings("")
@@ -86,5 +86,5 @@ def free_port():
 
 
 def in_one_line(text):
-    """A page wraps a long line of output."""
+    """Join the lines of a text, since a page wraps long output."""
     return " ".join(text.split())

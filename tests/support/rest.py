@@ -41,7 +41,7 @@ class Api:
         return [sandbox["name"] for sandbox in self.ok("GET", "sandboxes")]
 
     def begin(self, method, path, headers):
-        """A connection on which only a request's head has been sent."""
+        """Send only a request's head, and return the connection."""
         url = urlsplit(self.url)
         lines = [f"{method} {url.path}{path} HTTP/1.1", f"Host: {url.netloc}", *map("%s: %s".__mod__, headers.items())]
         connection = socket.create_connection((url.hostname, url.port), timeout=60)
@@ -51,7 +51,7 @@ class Api:
 
 @contextlib.contextmanager
 def serving(*arguments, settings="", **options):
-    """With a sandbox `box` that has the server's root as its workspace, and no network."""
+    """Yield an `Api`, with a sandbox `box` that has the server's root as its workspace and no network."""
     daemons.need("bwrap")
     with World(allow_net=[]) as world:
         world.configure(settings)
@@ -62,7 +62,7 @@ def serving(*arguments, settings="", **options):
 
 
 def refusal(response):
-    """Its status and reason. Checks the form that every error has."""
+    """Check that a reply has the form of an error, and return its status and reason."""
     error = response.json()
     assert response.headers["Content-Type"] == "application/json"
     assert list(error) == ["reason", "message", "hint"] and all(error.values()), error
@@ -70,6 +70,6 @@ def refusal(response):
 
 
 def lines(response):
-    """A live reply's objects, less the empty ones that keep it open."""
+    """Yield a streamed reply's objects, except the empty ones that keep it open."""
     found = (json.loads(line.removeprefix(b"data: ")) for line in response.iter_lines(None) if line)
     return filter(None, found)

@@ -1,4 +1,4 @@
-"""For tests of snapshots and volumes."""
+"""Helpers for tests that use a sandbox through the SDK."""
 
 import os
 
@@ -23,7 +23,7 @@ def refusal(call=Sandbox.create, *arguments, **options):
 
 
 def files_in(folder):
-    """Each file's text, each link's target, and None for each folder."""
+    """Map each relative path to a file's text, a symlink's target, or None for a folder."""
     return {
         str(path.relative_to(folder)): os.readlink(path)
         if path.is_symlink()

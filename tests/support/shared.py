@@ -28,11 +28,11 @@ c.JupyterHub.services.append({"name": "sandbox", "api_token": "never used by the
 c.JupyterHub.load_roles.append({"name": "user", "scopes": ["self", access]})
 c.JupyterHub.load_roles.append({"name": "server", "scopes": ["users:activity!user", "access:servers!server", access]})
 """
-"""For a Hub whose service the tests start themselves."""
+"""The configuration of a Hub whose shared gateway the tests start themselves."""
 
 
 class Shared:
-    """Its files are in `folder`, which only root can read. Either a Hub starts it, or `start` does."""
+    """A shared gateway, started by a Hub or by `start`. Its files are in `folder`, which only root can read."""
 
     def __init__(self, hub, daemon, name="service", authority=None):
         self.hub, self.daemon, self.folder = hub, daemon, hub.root / name
@@ -53,7 +53,7 @@ class Shared:
         return snippet("admin/shared-gateway.md", "service", places | others | {"example.org": "example.test"})
 
     def settings(self, more="", service=""):
-        """With one profile, whose table `more` goes on with."""
+        """Return settings with one profile. `more` continues that profile's table."""
         return f"""
             [service]
             listen = "127.0.0.1:{self.port}"
@@ -72,7 +72,7 @@ class Shared:
         draft.rename(self.file)
 
     def change(self, text):
-        """Returns once the service has taken it."""
+        """Replace the settings, and wait until the shared gateway has loaded them."""
         before = self.log.read_text().count("were read again")
         self.write(text)
         eventually(lambda: self.log.read_text().count("were read again") > before, 60)
@@ -129,7 +129,7 @@ class Shared:
 
     @contextlib.asynccontextmanager
     async def shell(self, user, sandbox="same", profile="default", volumes=None, **limits):
-        """A box with none of a user's gateway in between: its command is a shell, and it asks for what it likes."""
+        """Start a box that runs a shell, with no user's gateway in between to check the request."""
         spec = BoxSpec(
             image=daemons.IMAGE,
             runtime=None,
@@ -156,5 +156,5 @@ class Shared:
 
 
 def become(user):
-    """Inside a World, which then has that user's identity on the Hub."""
+    """Give the current World a user's identity on the Hub."""
     os.environ.update(JUPYTERHUB_API_TOKEN=user.token, JUPYTERHUB_USER=user.name)

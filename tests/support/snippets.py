@@ -20,17 +20,17 @@ _BLOCK = re.compile(
 
 
 def pages():
-    """All of them, by their paths from docs/."""
+    """Return every page's path, relative to docs/."""
     return ["../README.md", *sorted(str(path.relative_to(DOCS)) for path in DOCS.rglob("*.md"))]
 
 
 def prose(page):
-    """All but the blocks."""
+    """Return a page's text without its blocks."""
     return _BLOCK.sub("", (DOCS / page).read_text())
 
 
 def blocks(page):
-    """By handle. One that has none goes by its line."""
+    """Return a page's blocks by handle, or by line for a block with no handle."""
     source, found = (DOCS / page).read_text(), {}
     for match in _BLOCK.finditer(source):
         handle = match["handle"] or "line " + str(source.count("\n", 0, match.start()) + 1)
@@ -40,7 +40,7 @@ def blocks(page):
 
 
 def snippet(page, handle, replacing=None):
-    """A block's text. `replacing` maps what a reader would change, such as a host or a path, to the test's own."""
+    """Return a block's text. `replacing` maps what a reader would change, such as a host, to the test's own."""
     text = blocks(page)[handle]
     for theirs, ours in (replacing or {}).items():
         assert theirs in text, f"{handle} in {page} no longer has {theirs}"
@@ -49,7 +49,7 @@ def snippet(page, handle, replacing=None):
 
 
 def unused(page, tests=_CHECKOUT / "tests"):
-    """The blocks for which no test calls `snippet` with the page and the handle written out.
+    """Return the blocks for which no test calls `snippet` with the page and the handle written out.
 
     It reads the tests' source, so the answer is the same whichever of them run, and in whichever process.
     """

@@ -1,4 +1,4 @@
-"""Loopback servers that stand for the internet."""
+"""Loopback servers that stand in for the internet."""
 
 import base64
 import hashlib
@@ -10,7 +10,7 @@ import zipfile
 
 
 def wheel(name, version="1.0", source=""):
-    """The file name and the bytes of a wheel with one module, and a command of the same name."""
+    """Return the file name and bytes of a wheel that has one module, and a command of the same name."""
     info = f"{name}-{version}.dist-info"
     files = {
         f"{name}.py": f"VERSION = {version!r}\ndef main():\n    print('{name} ran')\n{source}",
@@ -29,7 +29,7 @@ def wheel(name, version="1.0", source=""):
 
 
 class Site(http.server.ThreadingHTTPServer):
-    """Serves `pages`, and records each request in `seen`."""
+    """A web server that serves `pages`, and records each request in `seen`."""
 
     def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -25,10 +25,10 @@ GATEWAY_LOGS = "sandbox-kernel-*/*/*.log"
 
 
 class World:
-    """While it is entered, this process's environment is that user's."""
+    """A temporary user. While the world is entered, this process has that user's environment."""
 
     def __init__(self, daemon=None, pool=None, **profile) -> None:
-        """With no `pool`, none is set, and the product's default holds."""
+        """Create the user's folders. With no `pool`, the product's default holds."""
         self.root = Path(tempfile.mkdtemp(prefix="w-")).resolve()
         self.home = self.root / "home"
         self.workspace = self.home / "project"
@@ -115,7 +115,7 @@ class World:
         return server
 
     def gateways(self) -> list[psutil.Process]:
-        """This world's gateway processes."""
+        """Return this world's gateway processes."""
         return [
             process
             for process in psutil.process_iter(["cmdline"])

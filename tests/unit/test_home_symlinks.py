@@ -1,4 +1,4 @@
-"""The links in a home folder that several boxes use, one after another or at once."""
+"""The symlinks in a home folder that several boxes use, one after another or at once."""
 
 import os
 import subprocess
