@@ -10,7 +10,7 @@ from tests.support import daemons, model_hub
 from tests.support.files import contents
 from tests.support.internet import FETCH, Handler, Internet
 from tests.support.mirrors import LockedMirror, basic, encoded
-from tests.support.pool import WAS_SPARE, until_warm
+from tests.support.pool import WAS_WARM, until_warm
 from tests.support.snippets import snippet
 from tests.support.web import wheel
 
@@ -104,7 +104,7 @@ def test_the_recipe_downloads_a_model_once(internet):
     for _ in range(2):
         kernel = internet.kernel()
         assert kernel.ok(cell).stdout == f"{len(model_hub.content_of('model.safetensors'))}\n"
-        was_warm = kernel.value(WAS_SPARE)
+        was_warm = kernel.value(WAS_WARM)
         until_warm()
     assert (model_hub.downloads(hub), was_warm) == (["model.safetensors"], True)
     tokens = {seen["headers"]["host"]: seen["headers"].get("authorization") for seen in hub.seen}

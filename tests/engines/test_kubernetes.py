@@ -15,7 +15,7 @@ from sandbox_kernel import Sandbox
 from tests.support import cluster, cluster_addons, cluster_node, daemons
 from tests.support.cluster_users import Tenant
 from tests.support.internet import Internet
-from tests.support.pool import WAS_SPARE, pool, spare_ids, until_warm
+from tests.support.pool import WAS_WARM, pool, until_warm, warm_box_ids
 from tests.support.sandboxes import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
@@ -130,13 +130,13 @@ def test_a_notebook_loses_no_file_to_a_dropped_stream_or_an_eviction(world, tena
 def test_a_warm_pod_serves_a_folder_and_goes_through_a_restore(world, tenant):
     Sandbox.create(workspace=world.workspace).destroy()
     until_warm()
-    (warm,) = spare_ids(world)
+    (warm,) = warm_box_ids(world)
     hits = pool().hits
     (world.workspace / "helper.py").write_text("answer = 42")
     with Sandbox.create(workspace=world.workspace) as box:
         assert (box.id, pool().hits) == (warm, hits + 1)
         assert the_pod(tenant).rpartition("/")[2] in box.status().isolation
-        assert box.run_code(f"import sys, helper; helper.answer, {WAS_SPARE}").text == "(42, True)"
+        assert box.run_code(f"import sys, helper; helper.answer, {WAS_WARM}").text == "(42, True)"
         box.exec("echo saved > ~/mark; echo made > made")
         box.snapshot_save("saved")
         box.exec("echo later > ~/mark")

@@ -7,7 +7,7 @@ import pytest
 
 from sandbox_kernel import Sandbox
 from tests.support import warm_boxes
-from tests.support.pool import WAS_SPARE, pool, spare_ids, until_spare_kernels, until_warm
+from tests.support.pool import WAS_WARM, pool, until_warm, until_warm_kernels, warm_box_ids
 from tests.support.waiting import eventually
 
 PROBE = """
@@ -60,19 +60,19 @@ def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world, engin
         seen = kernel.value("probe()", PROBE)
         assert kernel.value("__import__('helper').answer") == 42
         assert kernel.value(STILL_WAITING) == []
-        return seen, kernel.value(WAS_SPARE), kernel.value("__import__('random').random(), os.environ['KEY']")
+        return seen, kernel.value(WAS_WARM), kernel.value("__import__('random').random(), os.environ['KEY']")
 
     cold = world.kernel()
-    expected, was_spare, first = look(cold)
-    assert not was_spare
+    expected, was_warm, first = look(cold)
+    assert not was_warm
     assert expected["env"]["JPY_SESSION_NAME"] == "analysis.ipynb"
     cold.close()
 
     until_warm()
     warm = world.kernel()
-    seen, was_spare, second = look(warm)
+    seen, was_warm, second = look(warm)
     assert seen == expected
-    assert was_spare
+    assert was_warm
     assert (pool().hits, pool().misses) == (1, 1)
     assert first[0] != second[0]
     assert first[1] != second[1]
@@ -82,11 +82,11 @@ def test_a_warm_kernel_and_a_restarted_one_are_just_like_a_cold_one(world, engin
     assert (world.workspace / ".envrc").read_text() == "true"
     (world.workspace / "made.txt").unlink()
 
-    until_spare_kernels()
+    until_warm_kernels()
     warm.restart()
-    seen, was_spare, third = look(warm)
+    seen, was_warm, third = look(warm)
     assert seen == expected
-    assert was_spare
+    assert was_warm
     assert third[0] != second[0]
     assert third[1] == second[1]
 
@@ -95,10 +95,10 @@ def test_a_box_serves_one_sandbox_and_none_is_left_behind(world):
     with Sandbox.create() as first:
         first.exec(MARK)
     until_warm()
-    (ready,) = spare_ids(world)
+    (ready,) = warm_box_ids(world)
     with Sandbox.create() as second:
         assert second.status().id == ready
-        assert second.run_code(f"import os, sys; os.getcwd(), {WAS_SPARE}").text == "('/workspace', True)"
+        assert second.run_code(f"import os, sys; os.getcwd(), {WAS_WARM}").text == "('/workspace', True)"
         assert second.exec(FIND).stdout == ""
         second.exec(MARK)
     until_warm()
@@ -108,7 +108,7 @@ def test_a_box_serves_one_sandbox_and_none_is_left_behind(world):
         assert third.exec(f"{MARK}; {FIND}").stdout == "x\nx\nx\nx\n"
     assert pool().hits == 2
     until_warm()
-    assert (warm_boxes.ids(), world.leftovers()) == (spare_ids(world), [])
+    assert (warm_boxes.ids(), world.leftovers()) == (warm_box_ids(world), [])
     assert not world.is_clean()
     world.cli("gateway", "stop")
     eventually(world.is_clean)

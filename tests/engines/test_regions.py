@@ -12,7 +12,7 @@ import trustme
 from sandbox_kernel import Sandbox
 from tests.support import daemons
 from tests.support.internet import Internet
-from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.pool import WAS_WARM, pool, until_warm
 from tests.support.sandboxes import refusal
 from tests.support.snippets import snippet
 from tests.support.waiting import eventually
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def far():
-    with daemons.far_dockerd() as daemon:
+    with daemons.remote_dockerd() as daemon:
         daemon.kernel_image()
         yield daemon
 
@@ -251,7 +251,7 @@ def test_a_warm_box_there_is_sent_its_workspace_when_it_is_taken_and_one_that_is
         until_warm()
         (world.workspace / "helper.py").write_text("answer = 42")
         with Sandbox.create(workspace=world.workspace) as box:
-            assert box.run_code(f"import sys, helper; helper.answer, {WAS_SPARE}").text == "(42, True)"
+            assert box.run_code(f"import sys, helper; helper.answer, {WAS_WARM}").text == "(42, True)"
         until_warm()
         (world.workspace / ".git").mkdir()  # which the waiting box does not protect
         with Sandbox.create(workspace=world.workspace) as box:

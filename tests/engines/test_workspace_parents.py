@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.pool import WAS_SPARE, until_warm
+from tests.support.pool import WAS_WARM, until_warm
 
 HOME_DATA = "~/data"
 WRITES = {
@@ -41,7 +41,7 @@ def test_so_they_are_in_a_warm_box(world):
     world.kernel()
     until_warm()
     kernel = world.kernel(cwd=folder)
-    assert kernel.value(WAS_SPARE)
+    assert kernel.value(WAS_WARM)
     check_writes(world, kernel)
 
 

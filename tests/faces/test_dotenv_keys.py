@@ -12,7 +12,7 @@ from sandbox_kernel.policy.credential_files import CredentialKind
 from sandbox_kernel.policy.secrets import read_scope
 from sandbox_kernel.store.key_records import CredentialChoice, KeyRecords
 from tests.support.agents import Agent
-from tests.support.pool import WAS_SPARE, until_warm
+from tests.support.pool import WAS_WARM, until_warm
 from tests.support.waiting import eventually
 
 OPENAI, MINE = "sk-canary-of-openai", "canary-of-my-own"
@@ -118,7 +118,7 @@ def test_a_warm_start_masks_too(engine_world):
     until_warm()
     dotenv.write_text(f"TOKEN={MINE}\nN=2\n")
     kernel = engine_world.kernel()
-    assert kernel.value(WAS_SPARE)
+    assert kernel.value(WAS_WARM)
     assert "placeholders" in kernel.ok(LOAD).stdout
     assert kernel.value("os.environ['TOKEN'][:15], os.environ['N']") == ("sandbox-secret-", "2")
 

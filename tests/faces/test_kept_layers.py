@@ -9,7 +9,7 @@ import pytest
 from sandbox_kernel import Sandbox
 from sandbox_kernel.store.snapshots import kept
 from tests.support.jupyter import Socket
-from tests.support.pool import WAS_SPARE, pool, until_warm
+from tests.support.pool import WAS_WARM, pool, until_warm
 from tests.support.waiting import eventually
 
 SITE = "import os, pathlib, site; home = pathlib.Path.home(); packages = pathlib.Path(site.getsitepackages()[0])\n"
@@ -73,14 +73,14 @@ def test_a_kept_start_is_warm_unless_the_layer_changes_what_a_kernel_imports(eng
     shut_down(world.kernel())
     for expected in ([], ["one"]):
         kernel = warm_kernel()
-        assert (left(kernel), kernel.value(WAS_SPARE)) == (expected, True)
+        assert (left(kernel), kernel.value(WAS_WARM)) == (expected, True)
         leave(kernel, "one")
         shut_down(kernel)
     kernel = warm_kernel()
     if engine == "bubblewrap":
         beside = warm_kernel()
         leave(kernel, "two")
-        assert (left(beside), beside.value(WAS_SPARE)) == (["one", "two"], True)
+        assert (left(beside), beside.value(WAS_WARM)) == (["one", "two"], True)
         shut_down(beside)
     kernel.ok(f"{SITE}(packages / 'hook.pth').write_text('import sys; sys.is_hooked = True')")
     shut_down(kernel)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from sandbox_kernel import Sandbox
-from tests.support.pool import WAS_SPARE, pool, spare_ids, until_spare_kernels, until_warm
+from tests.support.pool import WAS_WARM, pool, until_warm, until_warm_kernels, warm_box_ids
 from tests.support.waiting import eventually
 
 slow = pytest.mark.slow
@@ -49,7 +49,7 @@ def refuse_attaching(library):
     )
 
 
-def test_a_spare_serves_a_folder_it_has_never_seen_unless_that_shadows_its_imports(world, library):
+def test_a_warm_box_serves_a_folder_it_has_never_seen_unless_that_shadows_its_imports(world, library):
     (library / "heavy.py").write_text("import os; origin, key = 'library', os.environ['KEY']")
     os.environ["MY_KEY"] = "the-real-value-of-the-key"
     secret = '[profiles.default.secrets.KEY]\nfrom_env = "MY_KEY"\nhosts = ["api.example.test"]'
@@ -68,21 +68,21 @@ def test_a_spare_serves_a_folder_it_has_never_seen_unless_that_shadows_its_impor
     (world.workspace / "heavy.py").write_text("origin = 'workspace'")
     kernel = world.kernel()
     assert pool().hits == 2
-    assert not kernel.value(f"{WAS_SPARE} or 'heavy' in sys.modules")
+    assert not kernel.value(f"{WAS_WARM} or 'heavy' in sys.modules")
 
 
 @slow
-def test_a_change_of_settings_variables_or_packages_drops_the_spare(world, library):
-    def next_spare(earlier):
-        return eventually(lambda: pool().warm == 1 and (now := spare_ids(world)).isdisjoint(earlier) and now, 60)
+def test_a_change_of_settings_variables_or_packages_drops_the_warm_box(world, library):
+    def next_warm_box(earlier):
+        return eventually(lambda: pool().warm == 1 and (now := warm_box_ids(world)).isdisjoint(earlier) and now, 60)
 
     (library / "heavy.py").write_text("version = 1")
     os.environ["MODE"] = "one"
     world.configure(preload=["heavy"], pass_env=["MODE"])
     warm_up()
-    first = spare_ids(world)
+    first = warm_box_ids(world)
     world.configure(preload=["heavy"], pass_env=["MODE"], memory="1GiB")
-    next_spare(first)
+    next_warm_box(first)
     (library / "heavy.py").write_text("version = 22")
     with Sandbox.create() as box:
         assert was_warm(box)
@@ -128,7 +128,7 @@ def test_what_is_attached_is_what_a_cold_box_has_mounted(world, mode):
             assert was_warm(box) == is_warm
             places = ". src data deep deep/repository deep/repository/.git /models /workspace/src"
             writable = box.exec(f"for p in {places}; do touch $p/new && rm $p/new && echo $p; done").stdout
-            result = box.run_code(f"{SHOWN}\nimport own, sys; print({WAS_SPARE}); sorted(shown().items()), own.answer")
+            result = box.run_code(f"{SHOWN}\nimport own, sys; print({WAS_WARM}); sorted(shown().items()), own.answer")
             assert result.stdout == f"{is_warm}\n"
             seen.append((writable, result.text))
         until_warm()
@@ -137,22 +137,22 @@ def test_what_is_attached_is_what_a_cold_box_has_mounted(world, mode):
 
 
 @slow
-def test_a_restart_has_what_was_installed_or_set_since_its_spare_started(world):
+def test_a_restart_has_what_was_installed_or_set_since_its_warm_kernel_started(world):
     kernel = world.kernel()
-    until_spare_kernels()
+    until_warm_kernels()
     with Sandbox.connect(kernel.manager.kernel_id) as box:
         assert box.stats().spare_memory > 10 << 20
         box.env_set({"OMP_NUM_THREADS": "3"})
     kernel.restart()
     assert kernel.value("b'OMP_NUM_THREADS=3' in open('/proc/self/environ', 'rb').read()")
-    until_spare_kernels()
+    until_warm_kernels()
     kernel.ok("import site; open(site.getsitepackages()[0] + '/new.pth', 'w').write('import sys; sys.added = 1')")
     kernel.restart()
     assert kernel.value("sys.added") == 1
-    until_spare_kernels()
+    until_warm_kernels()
     kernel.ok("left = 1")
     kernel.restart(now=True)
-    assert kernel.value(f"{WAS_SPARE}, sys.added, 'left' in globals()") == (True, 1, False)
+    assert kernel.value(f"{WAS_WARM}, sys.added, 'left' in globals()") == (True, 1, False)
     startup = "~/.ipython/profile_default/startup/log.py"
     code = "open('/workspace/log', 'a').write(__import__('os').getcwd())"
     kernel.ok(f"open(os.path.expanduser({startup!r}), 'w').write({code!r})")
@@ -162,16 +162,16 @@ def test_a_restart_has_what_was_installed_or_set_since_its_spare_started(world):
 
 
 @slow
-def test_spares_are_capped_across_the_gateway(world):
+def test_warm_boxes_are_capped_across_the_gateway(world):
     world.set_pool("pool = 2\nspares = 3")
     world.configure("[profiles.other]\ncpus = 1")
     kernels = [world.kernel() for _ in range(2)]
     eventually(lambda: (pool().warm, pool().kernels) == (2, 1), 60)
-    older = spare_ids(world)
+    older = warm_box_ids(world)
     Sandbox.create(profile="other").destroy()
     # The counts alone are the same for a moment, as the first of the new kind begins to start.
-    eventually(lambda: spare_ids(world).isdisjoint(older) and pool().warm == 2, 60)
-    assert (len(older), len(spare_ids(world)), pool().kernels) == (2, 2, 0)
+    eventually(lambda: warm_box_ids(world).isdisjoint(older) and pool().warm == 2, 60)
+    assert (len(older), len(warm_box_ids(world)), pool().kernels) == (2, 2, 0)
     with Sandbox.create(profile="other") as box:
         assert was_warm(box)
     assert [kernel.value("6 * 7") for kernel in kernels] == [42, 42]
@@ -202,7 +202,7 @@ def test_where_attaching_is_refused_a_folder_used_before_is_warm_and_runs_no_cod
     until_warm()
     with Sandbox.create(workspace=other) as box, Sandbox.create(workspace=world.workspace) as again:
         assert (was_warm(box), was_warm(again)) == (False, True)
-        assert again.run_code(f"import sys; {WAS_SPARE}").text == "True"
+        assert again.run_code(f"import sys; {WAS_WARM}").text == "True"
     world.cli("gateway", "stop")
 
     (world.workspace / "sitecustomize.py").write_text("open('/workspace/ran', 'w').close()")
@@ -217,7 +217,7 @@ def test_where_attaching_is_refused_a_folder_used_before_is_warm_and_runs_no_cod
 
 
 @slow
-def test_a_spare_reaches_neither_the_gateway_nor_a_host_until_it_has_a_sandbox(world, library, internet):
+def test_a_warm_box_reaches_neither_the_gateway_nor_a_host_until_it_has_a_sandbox(world, library, internet):
     site = internet.api("site.example.test:80")
     (library / "eager.py").write_text(
         "import urllib.request\nfrom _sandbox_guest.guest.kernel.extension import call\n"
@@ -234,9 +234,9 @@ def test_a_spare_reaches_neither_the_gateway_nor_a_host_until_it_has_a_sandbox(w
 
 
 @slow
-def test_a_spare_is_passed_over_for_a_change_to_a_path_file_or_as_it_starts_and_leaves_no_history(world):
+def test_a_warm_kernel_is_passed_over_for_a_change_to_a_path_file_or_as_it_starts_and_leaves_no_history(world):
     def restart_after(code):
-        until_spare_kernels()
+        until_warm_kernels()
         kernel.ok(code)
         kernel.restart()
         assert code in kernel.ok("%history ~1/").stdout
@@ -250,12 +250,12 @@ def test_a_spare_is_passed_over_for_a_change_to_a_path_file_or_as_it_starts_and_
     restart_after("unchanged = True")
     kernel.ok("%notebook saved.ipynb")
     assert "failures" not in (world.workspace / "saved.ipynb").read_text()
-    assert kernel.value(WAS_SPARE)
+    assert kernel.value(WAS_WARM)
     (world.workspace / "lib").mkdir()
     (world.workspace / "lib/heavy.py").write_text("version = 1; open(__file__, 'w').write('version = 22')")
     restart_after(f"open({packages} + '/own.pth', 'w').write('/workspace/lib')")
     assert kernel.value("'/workspace/lib' in sys.path")
-    until_spare_kernels()
+    until_warm_kernels()
     kernel.restart()
     assert kernel.value("__import__('heavy').version") == 22
 

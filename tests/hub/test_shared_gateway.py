@@ -18,7 +18,7 @@ from sandbox_kernel.policy.hosts import parse_endpoint
 from tests.support import previews
 from tests.support.hub import Hub
 from tests.support.internet import FETCH, Internet
-from tests.support.pool import WAS_SPARE
+from tests.support.pool import WAS_WARM
 from tests.support.sandboxes import refusal
 from tests.support.shared import Shared, become
 from tests.support.snippets import snippet
@@ -393,7 +393,7 @@ def test_a_warm_box_has_the_key_too(school, world, dockerd):
     eventually(lambda: world.json("info")["pool"]["warm"], 90)
     kernel = world.kernel()
     kernel.ok(FETCH + "fetch('https://api.example.test/', {'X-Api-Key': os.environ['COURSE_KEY']})")
-    assert (kernel.value(WAS_SPARE), school.api.header("x-api-key")) == (True, [KEY])
+    assert (kernel.value(WAS_WARM), school.api.header("x-api-key")) == (True, [KEY])
     world.cli("gateway", "stop")
     eventually(lambda: not dockerd.containers() and not dockerd.volumes(), 60)
 

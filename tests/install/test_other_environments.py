@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 from tests.support import conda, daemons, old_systems
-from tests.support.pool import WAS_SPARE, until_spare_kernels, until_warm
+from tests.support.pool import WAS_WARM, until_warm, until_warm_kernels
 from tests.support.snippets import snippet, unused
 from tests.support.world import World
 
@@ -121,7 +121,7 @@ def test_activation_runs_inside_for_every_process_and_keys_stay_out(user, base, 
         assert kernel.value(f"subprocess.getoutput({show!r})", "import subprocess") == expected
         assert kernel.value("'/opt/tool:' in os.environ['PATH'], '127.0.0.1' in os.environ['https_proxy']") == (1, 1)
         assert kernel.value("os.environ['PYTHONPATH']") == "/opt/theirs:/opt/ours"
-        return kernel.value(WAS_SPARE)
+        return kernel.value(WAS_WARM)
 
     cold = user.kernel(KERNEL)
     told = cold.ok("pass").stdout
@@ -136,10 +136,10 @@ def test_activation_runs_inside_for_every_process_and_keys_stay_out(user, base, 
     until_warm()
     warm = user.kernel(KERNEL)
     assert look(warm)
-    until_spare_kernels()
+    until_warm_kernels()
     warm.restart()
     assert look(warm)
-    until_spare_kernels()
+    until_warm_kernels()
     (work / SCRIPTS / "env_vars.sh").write_text("export OWN=changed")
     warm.restart()
     assert warm.value("os.environ['OWN']") == "changed"

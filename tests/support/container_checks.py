@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sandbox_kernel import SandboxError
 
-from .pool import WAS_SPARE, until_warm
+from .pool import WAS_WARM, until_warm
 from .waiting import eventually
 from .world import World
 
@@ -55,7 +55,7 @@ def notebook_in_a_new_folder():
         kernel = internet.kernel()
         direct = f"socket.create_connection(('127.0.0.1', {site.port}))"
         seen = {
-            "warm": kernel.value(WAS_SPARE),
+            "warm": kernel.value(WAS_WARM),
             "files": [kernel.error(f"open({name!r})") for name in ("data", str(world.home / "secret"))],
             "processes": kernel.value("'visits' in os.popen('cat /proc/*/cmdline').read()"),
             "namespaces": kernel.value("__import__('ctypes').CDLL(None).unshare(0x10000000)"),

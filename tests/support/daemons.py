@@ -232,7 +232,7 @@ def dockerd():
 
 
 @contextlib.contextmanager
-def far_dockerd():
+def remote_dockerd():
     """Start a daemon that sees no World's files, as a remote one. Clients with `cert_path` can also use `tcp`."""
     need("dockerd", "unshare", "ip", root=True)
     authority = trustme.CA()

@@ -7,7 +7,7 @@ from sandbox_kernel.api import telemetry as insight
 
 from .waiting import eventually
 
-WAS_SPARE = "'_sandbox_guest.guest.kernel.warm_kernel' in sys.modules"
+WAS_WARM = "'_sandbox_guest.guest.kernel.warm_kernel' in sys.modules"
 
 
 def _ask(operation, make):
@@ -26,10 +26,10 @@ def until_warm(count=1):
     eventually(lambda: pool().warm == count, 90)
 
 
-def until_spare_kernels(count=1):
+def until_warm_kernels(count=1):
     eventually(lambda: pool().kernels == count, 90)
 
 
-def spare_ids(world):
+def warm_box_ids(world):
     """Return the ids of the layers that belong to no sandbox."""
     return {path.name for path in world.state.glob("layers/*")} - {box["id"] for box in world.sandboxes()}
