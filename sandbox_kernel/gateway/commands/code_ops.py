@@ -1,4 +1,4 @@
-"""Running code in a kernel that keeps its state."""
+"""The `run-code` operation, which runs code in a kernel that keeps its variables between calls."""
 
 import asyncio
 
@@ -16,65 +16,73 @@ _SUBJECT = "The code"
 
 
 async def run(call: Call, request: RunCode) -> CodeResult:
-    limit, sandbox, is_python = ops.seconds(request.timeout), call.sandbox, request.language == "python"
+    limit = ops.seconds(request.timeout)
+    sandbox = call.sandbox
+    is_python = request.language == "python"
     box = await sandbox.ensure_running(call.progress)
     await sandbox.before_command(box)
-    connection, plan = box.connection, box.plan
+    connection = box.connection
+    plan = box.plan
     notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.is_ipython)
     if notebook is None:
         await sandbox.feature(Kernels).code.prepare(connection, plan, is_python)
-    entry, outcome = sandbox.feature(RunHistory).begin("code", request.code, call.principal.label), ExecutionResult()
+    record = sandbox.feature(RunHistory).begin("code", request.code, call.principal.label)
+    result = ExecutionResult()
 
     async def work() -> None:
-        """Not the call's own task, since the kernel must be brought to rest even if the caller has gone."""
+        """Run the code. This is a separate task, since the kernel must become idle even if the caller has gone."""
         try:
             if notebook:
                 await sandbox.feature(Kernels).code.run_in_notebook(
-                    sandbox.relay, notebook, request.code, outcome, entry.unwanted
+                    sandbox.relay, notebook, request.code, result, record.unwanted
                 )
             else:
                 await sandbox.feature(Kernels).code.run(
-                    connection, plan, is_python, request.code, outcome, entry.unwanted
+                    connection, plan, is_python, request.code, result, record.unwanted
                 )
         except SandboxError as error:
-            outcome.fail("KernelDied", error.message)
+            result.fail("KernelDied", error.message)
         if connection.alive:
-            stopped = exits.on_request(_SUBJECT) if entry.unwanted.is_set() else None
-            entry.end(outcome.ending or stopped, int(bool(outcome.error)))
+            stopped = exits.on_request(_SUBJECT) if record.unwanted.is_set() else None
+            record.end(result.ending or stopped, int(bool(result.error)))
 
-    working = connection.tasks.spawn(work())
-    working.add_done_callback(lambda _: entry.end(connection.exit_reason))
+    task = connection.tasks.spawn(work())
+    task.add_done_callback(lambda _: record.end(connection.exit_reason))
     with ops.gathering_notices(call, live=False) as notices:
         try:
-            if not (await asyncio.wait([working], timeout=limit))[0]:
-                entry.end(exits.timed_out(_SUBJECT, limit or 0), ops.TIMED_OUT)
+            done, _ = await asyncio.wait([task], timeout=limit)
+            if not done:
+                record.end(exits.timed_out(_SUBJECT, limit or 0), ops.TIMED_OUT)
         finally:
-            entry.unwanted.set()
+            record.unwanted.set()
             sandbox.touch()
-            call.record("executed", language=request.language, code=entry.run.command)
-        await asyncio.wait([working])
-    if entry.run.state == "lost" or working.cancelled():
+            call.record("executed", language=request.language, code=record.run.command)
+        await asyncio.wait([task])
+    if record.run.state == "lost" or task.cancelled():
         raise connection.lost()
-    notices += outcome.notices
-    if outcome.shown.dropped:
-        notices.append(f"{outcome.shown.dropped} outputs were left out: a result holds 100, and 32 MiB.")
-    if entry.run.state != "exited" and not outcome.error:
-        outcome.fail("Interrupted", "It was stopped before it had finished, or before its turn.")
+    notices += result.notices
+    if result.shown.dropped:
+        notices.append(f"{result.shown.dropped} outputs were left out: a result holds 100, and 32 MiB.")
+    if record.run.state != "exited" and not result.error:
+        result.fail("Interrupted", "The code was stopped before it had finished, or before it began.")
     return CodeResult(
-        stdout=outcome.streams["stdout"].text(),
-        stderr=outcome.streams["stderr"].text(),
-        text=outcome.text,
-        outputs=outcome.shown.outputs,
-        error=outcome.error,
-        duration=entry.run.duration,
-        timed_out=entry.run.state == "timed out",
-        cause=entry.run.cause,
+        stdout=result.streams["stdout"].text(),
+        stderr=result.streams["stderr"].text(),
+        text=result.text,
+        outputs=result.shown.outputs,
+        error=result.error,
+        duration=record.run.duration,
+        timed_out=record.run.state == "timed out",
+        cause=record.run.cause,
         notices=notices,
     )
 
 
 def _notebook_kernel(call: Call, request: RunCode, is_ipython: bool) -> GuestKernel | None:
-    """Never for a guest, whose own cell would wait for it."""
+    """Return the notebook's kernel if the code should run there.
+
+    A guest's call never does, since its own cell would wait for it for ever.
+    """
     fits = is_ipython and request.language == "python" and not call.principal.sandbox
     kernel = call.sandbox.relay.kernel if fits and request.kernel != "own" else None
     if kernel is None and request.kernel == "notebook":

@@ -1,4 +1,7 @@
-"""Installing packages. Once the manager has started, whatever it does is a result, as for `exec`."""
+"""The `install` operation.
+
+Once the package manager has started, a failure is a result and not an error, as for `exec`.
+"""
 
 import asyncio
 import posixpath
@@ -7,7 +10,6 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from ...api import commands as c
-from ...api import commands as s
 from ...errors import SandboxError
 from ...policy import packages
 from ...policy.rules import parse_entry
@@ -20,22 +22,24 @@ from ..sandbox.sandbox import Sandbox
 from . import ops
 from .history import RunHistory
 
-_ANY_OF = 'for tool; do command -v "$tool" && exit; done'
+_FIND_ANY_TOOL = 'for tool; do command -v "$tool" && exit; done'
 
-_turns: WeakKeyDictionary[Sandbox, asyncio.Lock] = WeakKeyDictionary()
-"""Two runs of npm on one folder drop each other's packages, and two of pip may mix versions."""
+_install_locks: WeakKeyDictionary[Sandbox, asyncio.Lock] = WeakKeyDictionary()
+"""Installs run one at a time: two runs of npm drop each other's packages, and two of pip may mix versions."""
 
 
-async def install(call: Call, request: s.Install) -> c.ExecResult:
-    manager, limit = request.manager, ops.seconds(request.timeout)
-    if is_system := manager in packages.SYSTEM_MANAGERS:
+async def install(call: Call, request: c.Install) -> c.ExecResult:
+    manager = request.manager
+    limit = ops.seconds(request.timeout)
+    is_system = manager in packages.SYSTEM_MANAGERS
+    if is_system:
         package_ops.check(call, manager)
     read = packages.system_package if is_system else packages.package
     names = [argument("list of packages", read, name) for name in request.packages]
-    turn = _turns.setdefault(call.sandbox, asyncio.Lock())
-    if turn.locked():
+    lock = _install_locks.setdefault(call.sandbox, asyncio.Lock())
+    if lock.locked():
         call.progress("Waiting for another install to end.")
-    async with turn:
+    async with lock:
         if is_system:
             await call.sandbox.ensure_running(call.progress)
             await _check_system_sources(await call.network(), f"@{manager}")
@@ -45,42 +49,43 @@ async def install(call: Call, request: s.Install) -> c.ExecResult:
         network = await call.network()
         command = replace(command, path=[*command.path, *_mounted_programs(network)])
         await _check_tool(connection, command, manager)
-        own = (*network.own_variables, *network.plan.settings.profile.env)
-        if not packages.may_do_without_preset(manager, names, own):
+        variables = (*network.own_variables, *network.plan.settings.profile.env)
+        if not packages.may_do_without_preset(manager, names, variables):
             await _check_preset(network, f"@{manager}")
-        entry = call.sandbox.feature(RunHistory).begin(
+        record = call.sandbox.feature(RunHistory).begin(
             "exec", shlex.join(["install", manager, *names]), call.principal.label
         )
-        result = await ops.run_to_end(call, connection, command, run, entry, limit)
+        result = await ops.run_to_end(call, connection, command, run, record, limit)
     if result.exit_code == 0:
         call.record("packages-installed", manager=manager, packages=names)
     return result
 
 
 def _mounted_programs(network: Network) -> list[str]:
-    """So that one `mount` is all it takes to share a manager."""
+    """List the mounted folders to add to PATH, so that one `mount` is enough to share a package manager."""
     targets = [extra.target for extra in network.plan.extra_mounts if ":" not in extra.target]
-    alone = [posixpath.dirname(path) for path in targets if posixpath.basename(path) in packages.TOOLS]
-    return [*(f"{path}/bin" for path in targets), *alone]
+    tool_folders = [posixpath.dirname(path) for path in targets if posixpath.basename(path) in packages.TOOLS]
+    return [*(f"{path}/bin" for path in targets), *tool_folders]
 
 
 async def _check_tool(connection: AgentConnection, command: Command, name: str) -> None:
     manager = packages.MANAGERS[name]
-    if (await probe(connection, command.of(["/bin/sh", "-c", _ANY_OF, "sh", *manager.tools]))).exit_code:
+    if (await probe(connection, command.of(["/bin/sh", "-c", _FIND_ANY_TOOL, "sh", *manager.tools]))).exit_code:
         raise SandboxError("no_tool", f"The sandbox has no {' or '.join(manager.tools)}.", manager.how_to_get)
 
 
 async def _check_system_sources(network: Network, name: str) -> None:
-    """The image's own sources may be among the hosts that rules name, which only trying shows."""
+    """Check the preset only if no rule names a host. A named host may be one of the image's own sources."""
     if network.gate.policy.locked or all(rule.preset for rule in network.gate.policy.allow):
         await _check_preset(network, name)
 
 
 async def _check_preset(network: Network, name: str) -> None:
-    """Rules that name its hosts serve too."""
+    """Raise SandboxError unless the rules allow one of a preset's hosts, through the preset or by name."""
     if name not in network.rules.presets:
         await network.read_again([name])
-    policy, preset = network.gate.policy, network.rules.presets[name]
+    policy = network.gate.policy
+    preset = network.rules.presets[name]
     is_named = name in network.rules.allowed(network.rule_overrides)
     rules = network.rules.expand([name] if preset.rules else [parse_entry("*")])
     denials = [policy.check_rule(rule) for rule in rules]
@@ -95,4 +100,4 @@ async def _check_preset(network: Network, name: str) -> None:
     raise SandboxError("not_allowed", f"The sandbox cannot fetch those packages: {name} is not in allow_net.", hint)
 
 
-HANDLERS = [pair(s.INSTALL, install)]
+HANDLERS = [pair(c.INSTALL, install)]

@@ -1,7 +1,8 @@
-"""Commands that run in the background. They end with their box, and are never started again."""
+"""Jobs: commands that run in the background. A job ends with its box, and is never started again."""
 
 import asyncio
 import contextlib
+import logging
 import signal
 from dataclasses import replace
 
@@ -18,49 +19,52 @@ from ..sandbox.sandbox import Sandbox
 from . import ops
 from .history import RunHistory, RunRecord
 
-_GRACE = 3
-_PAUSE = 0.002
-"""After each piece of output. Nobody waits for a job, so one that only prints must not keep the gateway busy."""
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 3
+_OUTPUT_PAUSE = 0.002
+"""Seconds to pause after each piece of output, so that a job which only prints cannot keep the gateway busy."""
 
 
 async def start(call: Call, request: c.StartJob) -> c.Run:
     if request.name is not None and argument("name", values.name, request.name).isdigit():
         raise SandboxError("bad_request", "A job's name cannot be a number.", "Put a letter in it.")
     connection, command = await ops.prepare(call, request)
-    entry = call.sandbox.feature(RunHistory).begin(
+    job = call.sandbox.feature(RunHistory).begin(
         "job", ops.as_text(request.command), call.principal.label, request.name
     )
     try:
-        process = entry.process = await connection.run(replace(command, kill_group=True, says_started=True))
+        process = job.process = await connection.run(replace(command, kill_group=True, says_started=True))
         await process.started()
     except BaseException:
-        if entry.process:
-            entry.process.close()
-        ops.end_unrun(entry, connection)
+        if job.process:
+            job.process.close()
+        ops.end_unrun(job, connection)
         raise
 
     def ended(_: object) -> None:
-        if connection.exit_reason and not entry.ended.is_set():
-            _log(entry, connection.exit_reason.message)
-            entry.end(connection.exit_reason)
-        call.sandbox.record("job-ended", job=entry.run.id, **entry.details)
+        if connection.exit_reason and not job.ended.is_set():
+            _log_notice(job, connection.exit_reason.message)
+            job.end(connection.exit_reason)
+        log.debug("Job %d ended: %s", job.run.id, job.details)
+        call.sandbox.record("job-ended", job=job.run.id, **job.details)
 
-    connection.tasks.spawn(_follow(call.sandbox, connection, entry, process)).add_done_callback(ended)
-    call.record("command-run", command=entry.run.command, state="running", job=entry.run.id)
-    return entry.describe()
+    connection.tasks.spawn(_follow(call.sandbox, connection, job, process)).add_done_callback(ended)
+    call.record("command-run", command=job.run.command, state="running", job=job.run.id)
+    return job.describe()
 
 
 async def list_all(call: Call, request: m.Addressed) -> c.Runs:
-    return c.Runs([entry.describe() for entry in call.sandbox.feature(RunHistory).current])
+    return c.Runs([job.describe() for job in call.sandbox.feature(RunHistory).current])
 
 
 async def logs(call: Call, request: c.Logs) -> c.JobLog:
-    entry, limit, kept = (
-        call.sandbox.feature(RunHistory).job(str(request.job)),
-        ops.seconds(request.timeout),
-        HeadTailBuffer(ops.MAX_OUTPUT * 2),
-    )
-    data, position = entry.since(0), entry.written
+    """Return or stream a job's output. With `follow`, go on until the job ends or the timeout passes."""
+    job = call.sandbox.feature(RunHistory).job(str(request.job))
+    limit = ops.seconds(request.timeout)
+    kept = HeadTailBuffer(ops.MAX_OUTPUT * 2)
+    data = job.since(0)
+    position = job.written
     if request.tail is not None:
         data = b"".join(data.splitlines(keepends=True)[-request.tail :] if request.tail else ())
     with contextlib.suppress(TimeoutError):
@@ -70,63 +74,65 @@ async def logs(call: Call, request: c.Logs) -> c.JobLog:
                     kept.add(data)
                 elif data:
                     await call.emit(m.Event(stdout=data))
-                if not request.follow or (entry.ended.is_set() and position == entry.written):
+                if not request.follow or (job.ended.is_set() and position == job.written):
                     break
-                if position == entry.written:
-                    await entry.grown.wait()
-                data, position = entry.since(position), entry.written
-    return c.JobLog(entry.describe(), kept.text())
+                if position == job.written:
+                    await job.grown.wait()
+                data = job.since(position)
+                position = job.written
+    return c.JobLog(job.describe(), kept.text())
 
 
 async def kill(call: Call, request: c.Kill) -> c.Run:
-    entry = call.sandbox.feature(RunHistory).job(str(request.job))
-    if entry.process and not entry.ended.is_set():
+    """Send a signal to a job. After TERM or KILL, a job that is still running a few seconds later is killed."""
+    job = call.sandbox.feature(RunHistory).job(str(request.job))
+    if job.process and not job.ended.is_set():
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GRACE if request.signal in ("TERM", "KILL") else 0.2):
-                entry.signals_sent.add(exits.SIGNALS[request.signal])
-                await entry.process.signal(exits.SIGNALS[request.signal])
-                await entry.ended.wait()
+            async with asyncio.timeout(_STOP_SECONDS if request.signal in ("TERM", "KILL") else 0.2):
+                job.signals_sent.add(exits.SIGNALS[request.signal])
+                await job.process.signal(exits.SIGNALS[request.signal])
+                await job.ended.wait()
         if request.signal in ("TERM", "KILL"):
-            entry.unwanted.set()
-            await entry.ended.wait()
-        call.record("terminated", runs=[entry.run.id], signal=request.signal)
-    return entry.describe()
+            job.unwanted.set()
+            await job.ended.wait()
+        call.record("terminated", runs=[job.run.id], signal=request.signal)
+    return job.describe()
 
 
-def _log(entry: RunRecord, text: str) -> None:
-    entry.keep(f"[sandbox] {text}\n".encode())
+def _log_notice(job: RunRecord, text: str) -> None:
+    job.keep(f"[sandbox] {text}\n".encode())
 
 
-async def _follow(sandbox: Sandbox, connection: AgentConnection, entry: RunRecord, process: Process) -> None:
-    """Keep a job's output until it ends, and then say why it did. One that is lost with its box is left open."""
+async def _follow(sandbox: Sandbox, connection: AgentConnection, job: RunRecord, process: Process) -> None:
+    """Keep a job's output until it ends, and record why it did. If its box ends first, `start` records that."""
 
     async def keep(kind: int, data: bytes) -> None:
-        entry.keep(data)
-        await asyncio.sleep(_PAUSE)
+        job.keep(data)
+        await asyncio.sleep(_OUTPUT_PAUSE)
 
     with contextlib.closing(process):
         try:
             await process.feed(b"")
-            code = await run_until(process.follow(keep), entry.unwanted.wait())
+            code = await run_until(process.follow(keep), job.unwanted.wait())
         except Interrupted:
             code = -signal.SIGKILL
         except SandboxError as error:
             if connection.alive:
-                _log(entry, error.message)
-                entry.end(exits.ExitReason("stopped", error.message))
+                _log_notice(job, error.message)
+                job.end(exits.ExitReason("stopped", error.message))
             return
-    subject = f"The job {entry.run.name or entry.run.id}"
-    if code < 0 and (entry.unwanted.is_set() or -code in entry.signals_sent):
+    subject = f"The job {job.run.name or job.run.id}"
+    if code < 0 and (job.unwanted.is_set() or -code in job.signals_sent):
         ending = exits.on_request(subject)
     else:
         ending = await process.explain(subject, code)
     if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
-        _log(entry, exits.lost_a_process(connection.limits.memory))
+        _log_notice(job, exits.lost_a_process(connection.limits.memory))
     if ending.cause not in ("exit", "requested"):
-        _log(entry, str(ending))
+        _log_notice(job, str(ending))
         if sandbox.relay.kernel:
             sandbox.notices.show(str(ending))
-    entry.end(ending, ops.status_of(code))
+    job.end(ending, ops.status_of(code))
 
 
 HANDLERS = [pair(c.BG, start), pair(c.PS, list_all), pair(c.LOGS, logs), pair(c.KILL, kill)]

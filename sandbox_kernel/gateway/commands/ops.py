@@ -1,8 +1,9 @@
-"""Running a command and waiting for it."""
+"""The operations that run a command and wait for it, and the helpers that jobs, Git and installs share."""
 
 import asyncio
 import contextlib
 import functools
+import logging
 import posixpath
 import re
 import shlex
@@ -25,12 +26,15 @@ from ..call import Call, argument, pair
 from ..sandbox.notices import ABOUT_CODE
 from .history import RunHistory, RunRecord
 
+log = logging.getLogger(__name__)
+
 MAX_OUTPUT = 1 << 20
-"""Kept of each of stdout and stderr, unless they are streamed."""
-TIMED_OUT, NOT_RUN = 124, 125
+"""How much of stdout, and of stderr, is kept when they are not streamed."""
+TIMED_OUT = 124
+NOT_RUN = 125
 SUBJECT = "The command"
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
-# Words that a shell would pass on unchanged need none, unless it has a command of its own that differs.
+# A command that a shell would pass on unchanged can run without one, unless it names one of the shell's built-ins.
 _PLAIN = re.compile(r"[\w./+-]+( [\w./+=:,@%-]+)*", re.ASCII)
 _BUILT_IN = {"echo", "printf", "pwd", "kill", "test", "time", "type", "command", "cd", "umask", "ulimit", "hash"}
 _SCRIPT = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
@@ -50,45 +54,50 @@ async def execute(call: Call, request: c.Exec) -> c.ExecResult:
 
 
 async def shell(call: Call, request: c.Shell) -> c.ExecResult:
-    words = (
-        request.command
-        if request.command[1:]
-        else ["/bin/sh", "-c", _SCRIPT if request.command else c.EXEC_BEST_SHELL, *request.command]
-    )
+    """Run a command on a terminal. With no command, run the best shell that the guest has."""
+    if not request.command:
+        words = ["/bin/sh", "-c", c.EXEC_BEST_SHELL]
+    elif len(request.command) == 1:
+        words = ["/bin/sh", "-c", _SCRIPT, *request.command]
+    else:
+        words = request.command
     env = {**request.env, "TERM": request.term}
     run = c.Exec(command=words, cwd=request.cwd, env=env, stream=True, live_input=True)
     connection, command = await prepare(call, run)
-    entry = call.sandbox.feature(RunHistory).begin(
+    record = call.sandbox.feature(RunHistory).begin(
         "shell", shlex.join(request.command) or "shell", call.principal.label
     )
     return await run_to_end(
-        call, connection, replace(command, terminal=(request.rows, request.columns)), run, entry, None
+        call, connection, replace(command, terminal=(request.rows, request.columns)), run, record, None
     )
 
 
 async def terminate(call: Call, request: m.Addressed) -> c.Runs:
-    entries = [entry for entry in call.sandbox.feature(RunHistory).current if entry.run.kind != "job"]
-    for entry in entries:
-        entry.unwanted.set()
+    """Stop every run that is not a job, and wait briefly for them to end."""
+    runs = [record for record in call.sandbox.feature(RunHistory).current if record.run.kind != "job"]
+    for record in runs:
+        record.unwanted.set()
     with contextlib.suppress(TimeoutError):  # a guest's own call may be one of them
         async with asyncio.timeout(5):
-            for entry in entries:
-                await entry.ended.wait()
-    if entries:
-        call.record("terminated", runs=[entry.run.id for entry in entries])
-    return c.Runs([entry.describe() for entry in entries])
+            for record in runs:
+                await record.ended.wait()
+    if runs:
+        call.record("terminated", runs=[record.run.id for record in runs])
+    return c.Runs([record.describe() for record in runs])
 
 
 async def history(call: Call, request: c.ListHistory) -> c.Runs:
-    return c.Runs([entry.describe() for entry in call.sandbox.feature(RunHistory).history][-request.limit :])
+    return c.Runs([record.describe() for record in call.sandbox.feature(RunHistory).history][-request.limit :])
 
 
 async def prepare(call: Call, request: c.StartCommand) -> tuple[AgentConnection, Command]:
+    """Check a request, make sure that the box is running, and return the command to run there."""
     *preferred, argv = argument("command", _argv, request.command)
     env = argument("env", values.environment, request.env)
     box = await call.sandbox.ensure_running(call.progress)
     await call.sandbox.before_command(box)
-    connection, plan = box.connection, box.plan
+    connection = box.connection
+    plan = box.plan
     cwd = posixpath.join(plan.workspace.cwd, expand_home(request.cwd or ""))
     return connection, Command(
         argv, cwd, {**plan.env, "PWD": posixpath.normpath(cwd)}, plan.path, own_env=env, preferred=preferred
@@ -97,34 +106,40 @@ async def prepare(call: Call, request: c.StartCommand) -> tuple[AgentConnection,
 
 @contextlib.contextmanager
 def gathering_notices(call: Call, live: bool) -> Iterator[list[str]]:
-    """A guest's own call is made by a cell, and its notices go there."""
+    """Collect the notices that come while a command runs. With `live`, also send each one as progress.
 
+    A guest's own call gets none. A cell made that call, so its notices go under the cell.
+    """
     notices: list[str] = []
-    on_notice = functools.partial(_tell, call, notices, live)
+    on_notice = functools.partial(_add_notice, call, notices, live)
     with contextlib.nullcontext() if call.principal.sandbox else call.sandbox.notices.listening(on_notice, *ABOUT_CODE):
         yield notices
 
 
-def _tell(call: Call, notices: list[str], live: bool, text: str) -> None:
+def _add_notice(call: Call, notices: list[str], live: bool, text: str) -> None:
     notices.append(text)
     if live:
         call.progress(f"[sandbox] {text}")
 
 
 def seconds(timeout: float | str | None) -> float | None:
+    """Parse a `timeout`: a number of seconds, a duration such as "5m", or "none"."""
     if timeout is None or str(timeout).lower() == "none":
         return None
     with contextlib.suppress(ValueError):
-        timeout = float(timeout) if 0 < float(timeout) < 1e300 else timeout
-    return min(argument("timeout", parse_duration, timeout) if isinstance(timeout, str) else timeout, 1e9)
+        if 0 < float(timeout) < 1e300:
+            timeout = float(timeout)
+    if isinstance(timeout, str):
+        timeout = argument("timeout", parse_duration, timeout)
+    return min(timeout, 1e9)
 
 
-def end_unrun(entry: RunRecord, connection: AgentConnection) -> None:
+def end_unrun(record: RunRecord, connection: AgentConnection) -> None:
     """Record a command that could not be started, or whose box has gone."""
     if connection.alive:
-        entry.end(exits.ExitReason("exit", f"{SUBJECT} could not be started."), NOT_RUN)
+        record.end(exits.ExitReason("exit", f"{SUBJECT} could not be started."), NOT_RUN)
     else:
-        entry.end(connection.exit_reason)
+        record.end(connection.exit_reason)
 
 
 def as_text(command: str | list[str]) -> str:
@@ -132,20 +147,24 @@ def as_text(command: str | list[str]) -> str:
 
 
 def status_of(code: int) -> int:
-    """As a shell gives it."""
+    """Turn an exit code, or minus a signal's number, into the status that a shell would give."""
     return code if code >= 0 else 128 - code
 
 
 async def run_to_end(
-    call: Call, connection: AgentConnection, command: Command, request: c.Exec, entry: RunRecord, limit: float | None
+    call: Call, connection: AgentConnection, command: Command, request: c.Exec, record: RunRecord, limit: float | None
 ) -> c.ExecResult:
-    kept = {records.STDOUT: HeadTailBuffer(MAX_OUTPUT), records.STDERR: HeadTailBuffer(MAX_OUTPUT)}
+    """Run a command until it exits, is stopped, or has run for `limit` seconds. Record how it ended.
+
+    The command is killed if the caller leaves. Raise SandboxError if it cannot be started, or if its box ends.
+    """
+    buffers = {records.STDOUT: HeadTailBuffer(MAX_OUTPUT), records.STDERR: HeadTailBuffer(MAX_OUTPUT)}
 
     async def on_output(kind: int, data: bytes) -> None:
         if request.stream:
             await call.emit(m.Event(stdout=data) if kind == records.STDOUT else m.Event(stderr=data))
-        elif kind in kept:
-            kept[kind].add(data)
+        elif kind in buffers:
+            buffers[kind].add(data)
 
     async def feed(process: Process) -> None:
         if request.live_input:
@@ -155,9 +174,9 @@ async def run_to_end(
         await process.feed(request.stdin.encode())
 
     with gathering_notices(call, request.stream) as notices, contextlib.ExitStack() as stack:
-        tell = functools.partial(_tell, call, notices, request.stream)
+        notify = functools.partial(_add_notice, call, notices, request.stream)
         if unreported := _unreported_restart(call):
-            tell(unreported)
+            notify(unreported)
         try:
             async with asyncio.timeout(limit):
                 process = stack.enter_context(contextlib.closing(await connection.run(command)))
@@ -165,41 +184,42 @@ async def run_to_end(
                     stack.callback(connection.tasks.spawn(feed(process)).cancel)
                 else:
                     await process.feed(b"")
-                code = await run_until(process.follow(on_output), entry.unwanted.wait())
+                code = await run_until(process.follow(on_output), record.unwanted.wait())
             ending = await process.explain(SUBJECT, code)
-            entry.end(ending, status_of(code))
+            record.end(ending, status_of(code))
             if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
-                tell(exits.lost_a_process(connection.limits.memory))
+                notify(exits.lost_a_process(connection.limits.memory))
             if ending.cause != "exit":
-                tell(str(ending))
+                notify(str(ending))
         except TimeoutError:
-            entry.end(exits.timed_out(SUBJECT, limit or 0), TIMED_OUT)
+            record.end(exits.timed_out(SUBJECT, limit or 0), TIMED_OUT)
         except Interrupted:
-            tell(str(exits.on_request(SUBJECT)))
+            notify(str(exits.on_request(SUBJECT)))
         except SandboxError:
-            end_unrun(entry, connection)
+            end_unrun(record, connection)
             if not connection.alive:
                 call.sandbox.feature(RunHistory).connection = None
             raise
         finally:
             if connection.alive:
-                entry.end(exits.on_request(SUBJECT), status_of(-signal.SIGKILL))
-            entry.end(connection.exit_reason)
+                record.end(exits.on_request(SUBJECT), status_of(-signal.SIGKILL))
+            record.end(connection.exit_reason)
             call.sandbox.touch()
-            call.record("command-run", command=entry.run.command, **entry.details)
+            log.debug("Command %d ended: %s", record.run.id, record.details)
+            call.record("command-run", command=record.run.command, **record.details)
     return c.ExecResult(
-        stdout=kept[records.STDOUT].text(),
-        stderr=kept[records.STDERR].text(),
-        exit_code=entry.run.exit_code or 0,
-        duration=entry.run.duration,
-        timed_out=entry.run.state == "timed out",
-        cause=entry.run.cause,
+        stdout=buffers[records.STDOUT].text(),
+        stderr=buffers[records.STDERR].text(),
+        exit_code=record.run.exit_code or 0,
+        duration=record.run.duration,
+        timed_out=record.run.state == "timed out",
+        cause=record.run.cause,
         notices=notices,
     )
 
 
 def _unreported_restart(call: Call) -> str | None:
-    """Word a notice if the box of the last command has since ended by itself. A cell has been told already."""
+    """Return a notice if the last command's box has since ended by itself. A cell has been told already."""
     runs = call.sandbox.feature(RunHistory)
     ending = runs.connection.exit_reason if runs.connection else None
     runs.connection = call.sandbox.box.connection if call.sandbox.box else None
@@ -209,15 +229,16 @@ def _unreported_restart(call: Call) -> str | None:
 
 
 def _argv(command: str | list[str]) -> list[list[str]]:
-    """The ways to run it, best first."""
+    """Return the ways to run a command, best first."""
     words = [command] if isinstance(command, str) else command
     if not words[0].strip():
         raise ValueError("it is empty")
     if any(len(values.text(word).encode()) > _MAX_WORD for word in words):
         raise SandboxError("too_large", "The command is longer than 128 KiB.", "Put it in a script and run that.")
-    if isinstance(command, str):  # bash where there is one, since that is what people type for
+    if isinstance(command, str):
+        shells = [["bash", "-c", command], ["/bin/sh", "-c", command]]  # bash first, since people write for it
         is_plain = _PLAIN.fullmatch(command) and command.split()[0] not in _BUILT_IN
-        return [*([command.split()] if is_plain else []), ["bash", "-c", command], ["/bin/sh", "-c", command]]
+        return [command.split(), *shells] if is_plain else shells
     # Through `exec`, a program that is missing gives status 127 as it would in a shell.
     return [command, ["/bin/sh", "-c", 'exec "$@"', "sh", *command]]
 

@@ -1,5 +1,6 @@
-"""Carrying out a Containerfile."""
+"""Building an image from a parsed Containerfile."""
 
+import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,92 +18,108 @@ from . import build_network, containerfile
 from .containerfile import Instruction, Recipe, Stage
 from .context import BuildContext
 
-_SHOWN = 200
+log = logging.getLogger(__name__)
+
+_MAX_SHOWN = 200
 
 
 @dataclass
 class Build:
+    """One build. RUN steps use a sandbox's network and limits, and the engine applies the other instructions."""
+
     images: Images
     drafts: ImageDrafts
     context: BuildContext | None
-    given: Mapping[str, str]
-    """Values for ARG."""
-    door: Callable[[Image], Awaitable[Sandbox]]
-    """The sandbox whose network the steps have, given the image of the step at hand."""
-    room: int
+    build_args: Mapping[str, str]
+    """The caller's values for ARG."""
+    network_sandbox: Callable[[Image], Awaitable[Sandbox]]
+    """Returns the sandbox whose network the steps use, given the current step's image."""
+    bytes_left: int
     on_output: OnOutput
     progress: Progress
     base: str = ""
-    """What the last stage began as."""
-    _shared: dict[str, str] = field(default_factory=dict)
+    """The image that the last stage started from."""
+    _global_args: dict[str, str] = field(default_factory=dict)
     _stages: dict[str, tuple[Image | None, str]] = field(default_factory=dict)
-    _at: Instruction | None = None
-    _waiting: list[Instruction] = field(default_factory=list)
-    """For the engine, which is quicker with several at once."""
+    _current: Instruction | None = None
+    _batch: list[Instruction] = field(default_factory=list)
+    """Instructions that wait for the engine, which is faster with several at once."""
 
     async def run(self, recipe: Recipe) -> Image:
+        """Build every stage, and return the last stage's image, which has no name yet."""
         try:
-            for self._at in recipe.arguments:
-                self._declare(self._at, self._shared, {})
+            for instruction in recipe.arguments:
+                self._current = instruction
+                self._declare(instruction, self._global_args, {})
             for number, stage in enumerate(recipe.stages):
-                image = await self._stage(stage)
-                self._stages |= dict.fromkeys(filter(None, (str(number), stage.name)), (image, self.base))
+                image = await self._build_stage(stage)
+                self._stages[str(number)] = image, self.base
+                if stage.name:
+                    self._stages[stage.name] = image, self.base
         except ValueError as error:
-            assert self._at
-            message = printable(f"In line {self._at.line}, {error}.")
+            assert self._current
+            message = printable(f"In line {self._current.line}, {error}.")
             raise SandboxError("bad_containerfile", message, "Correct it, or give `--build-arg`.") from None
         if image is None:
             raise SandboxError("bad_containerfile", "The image would be empty.", "Add an instruction after FROM.")
         return image
 
-    async def _stage(self, stage: Stage) -> Image | None:
-        await self._begin(stage.start)
-        image, self.base = await self._source(containerfile.expand(stage.base, self._shared))
+    async def _build_stage(self, stage: Stage) -> Image | None:
+        await self._announce(stage.start)
+        image, self.base = await self._source(containerfile.expand(stage.base, self._global_args))
         if image and image.config.get("OnBuild"):
             raise ValueError(f"{self.base} has ONBUILD instructions, which are not supported")
         arguments: dict[str, str] = {}
         for step in stage.steps:
             if step.word in ("RUN", "ARG"):
-                image = await self._catch_up(image, arguments)
-            await self._begin(step)
+                image = await self._apply_batch(image, arguments)
+            await self._announce(step)
             if step.word == "ARG":
                 self._declare(step, arguments, image.env if image else {})
             elif step.word == "RUN":
-                image = await self._run(image, step, arguments)
+                image = await self._run_step(image, step, arguments)
             else:
-                self._waiting.append(await self._resolved(step, arguments))
-        return await self._catch_up(image, arguments)
+                self._batch.append(await self._resolve_source(step, arguments))
+        return await self._apply_batch(image, arguments)
 
-    async def _begin(self, step: Instruction) -> None:
-        self._at = step
-        await self.on_output(printable(f"[{step.line}] {step}", _SHOWN).encode() + b"\n")
+    async def _announce(self, step: Instruction) -> None:
+        log.debug("Building line %d (%s)", step.line, step.word)
+        self._current = step
+        await self.on_output(printable(f"[{step.line}] {step}", _MAX_SHOWN).encode() + b"\n")
 
     def _declare(self, step: Instruction, arguments: dict[str, str], env: Mapping[str, str]) -> None:
         for name, default in containerfile.declared(step):
-            value = self._shared.get(name) if default is None else containerfile.expand(default, {**arguments, **env})
-            if (value := self.given.get(name, value)) is not None:
+            value = (
+                self._global_args.get(name) if default is None else containerfile.expand(default, {**arguments, **env})
+            )
+            value = self.build_args.get(name, value)
+            if value is not None:
                 arguments[name] = value
 
     async def _source(self, name: str) -> tuple[Image | None, str]:
+        """Return the image for FROM or COPY --from (None for scratch), and the name of its base."""
         if name == "scratch" or name.lower() in self._stages:
             return self._stages.get(name.lower(), (None, name))
         if values.image(name) == HOST_IMAGE:
             raise ValueError("`host` is your own environment, which no image can be built from")
         return await self.images.fetch(name, self.progress), name
 
-    async def _resolved(self, step: Instruction, arguments: Mapping[str, str]) -> Instruction:
-        """The engine sees one stage at a time, so it is told the others by their ids."""
+    async def _resolve_source(self, step: Instruction, arguments: Mapping[str, str]) -> Instruction:
+        """Replace a COPY's --from with an image's id, since the engine sees only one stage at a time."""
         if step.word == "ADD" and re.search(r"\w://", step.rest):
             self.progress(f"Line {step.line}: the engine fetches that URL itself, whatever allow_net says.")
         if "from" not in step.options:
             return step
-        source, name = await self._source(containerfile.expand(step.options["from"], {**self._shared, **arguments}))
+        source, name = await self._source(
+            containerfile.expand(step.options["from"], {**self._global_args, **arguments})
+        )
         if source is None:
             raise ValueError(f"{quoted(name)} has no files")
         return replace(step, options={**step.options, "from": source.id.removeprefix("sha256:")})
 
-    async def _catch_up(self, image: Image | None, arguments: Mapping[str, str]) -> Image | None:
-        steps, self._waiting = self._waiting, []
+    async def _apply_batch(self, image: Image | None, arguments: Mapping[str, str]) -> Image | None:
+        steps = self._batch
+        self._batch = []
         if not steps:
             return image
         lines = list(map(str, steps))
@@ -114,28 +131,35 @@ class Build:
             where = f"lines {steps[0].line} to {steps[-1].line}" if steps[1:] else f"line {steps[0].line}"
             raise SandboxError(error.reason, f"The build failed in {where}. {error.message}", error.hint) from None
 
-    async def _run(self, image: Image | None, step: Instruction, arguments: Mapping[str, str]) -> Image:
+    async def _run_step(self, image: Image | None, step: Instruction, arguments: Mapping[str, str]) -> Image:
         if image is None:
             raise ValueError("RUN has no programs, since the image is empty")
-        door = await self.door(image)
-        box = await door.ensure_running(self.progress)
-        await door.before_command(box)
-        connection, plan = box.connection, box.plan
-        own = {name: value for name, value in arguments.items() if name not in image.env}
-        parcel = await to_thread_uncancellable(build_network.parcel, door.feature(Network), own, image.env)
+        sandbox = await self.network_sandbox(image)
+        box = await sandbox.ensure_running(self.progress)
+        await sandbox.before_command(box)
+        connection = box.connection
+        plan = box.plan
+        variables = {name: value for name, value in arguments.items() if name not in image.env}
+        config = await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), variables, image.env)
         argv = build_network.command(containerfile.command(step, image.config.get("Shell")))
         spec = plan.box.spec
-        names = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]
-        wanted = BuildStep(
-            argv, lambda: build_network.members(parcel), connection.box, names, spec.runtime, spec.limits, self.room
+        name_mounts = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]
+        build_step = BuildStep(
+            argv,
+            lambda: build_network.members(config),
+            connection.box,
+            name_mounts,
+            spec.runtime,
+            spec.limits,
+            self.bytes_left,
         )
-        made = await door.unless_destroyed(self.drafts.run(image, wanted, self.on_output))
-        if isinstance(made, int):
-            hint = "It was killed, perhaps for using more than `memory`." if made == 137 else FAILED_STEP_HINT
-            message = printable(f"The build failed in line {step.line}, with status {made}: {step}", 400)
+        result = await sandbox.unless_destroyed(self.drafts.run(image, build_step, self.on_output))
+        if isinstance(result, int):
+            hint = "It was killed, perhaps for using more than `memory`." if result == 137 else FAILED_STEP_HINT
+            message = printable(f"The build failed in line {step.line}, with status {result}: {step}", 400)
             raise SandboxError("build_failed", message, hint)
-        self.room -= max(0, made.size - image.size)
-        return made
+        self.bytes_left -= max(0, result.size - image.size)
+        return result
 
 
 def reads_context(step: Instruction) -> bool:

@@ -1,6 +1,6 @@
-"""What a step or a builder box needs to use a sandbox's network. None of it stays in the image.
+"""What a build step or a builder box needs in order to use a sandbox's network. None of it stays in the image.
 
-It has no placeholder, and none of the variables that a guest has set, since it may run as root.
+A step may run as root, so it gets no placeholders and none of the variables that a guest has set.
 """
 
 import contextlib
@@ -21,16 +21,19 @@ from . import tar_stream
 
 _SCRIPT = f"{records.RUN_FOLDER}/step.sh"
 _APT_SETTINGS = f"{records.RUN_FOLDER}/step-apt.conf"
-_MANAGERS_OWN = ("APT_CONFIG", "APK_CONFIG")
+_MANAGER_VARIABLES = ("APT_CONFIG", "APK_CONFIG")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 _RELEASE = '"$(. /etc/os-release 2>/dev/null && echo "$ID $VERSION_ID")"'
 
 
-def parcel(network: Network, own: Mapping[str, str], taken: Mapping[str, str]) -> GuestNetworkConfig:
-    """`own` are more variables. A preset leaves those alone, and the `taken` ones, which are the image's."""
+def parcel(network: Network, own: Mapping[str, str], image_env: Mapping[str, str]) -> GuestNetworkConfig:
+    """Build a step's network configuration. `own` holds extra variables.
+
+    A preset does not override those, nor the ones in `image_env`.
+    """
     assert network.gate.authority
     presets = network.rules.in_use(network.rule_overrides)
-    env = {name: value for preset in presets for name, value in preset.env.items() if name not in taken}
+    env = {name: value for preset in presets for name, value in preset.env.items() if name not in image_env}
     files = {
         path: text for preset in presets for path, text in preset.files.items() if within(path, records.RUN_FOLDER)
     }
@@ -38,36 +41,43 @@ def parcel(network: Network, own: Mapping[str, str], taken: Mapping[str, str]) -
         network.rule_overrides
     )
     files[_APT_SETTINGS] = f'Acquire::https::CaInfo "{records.CA_BUNDLE}";\n'
-    managers = {name: env.pop(name) for name in _MANAGERS_OWN if name in env}
+    managers = {name: env.pop(name) for name in _MANAGER_VARIABLES if name in env}
     env |= {**own, **{name: value for name, value in network.plan.env.items() if name.lower() in _PROXY_VARIABLES}}
     env |= dict.fromkeys(trust.GUEST_VARIABLES, records.CA_BUNDLE)
-    env |= {} if "APT_CONFIG" in taken else {"APT_CONFIG": _APT_SETTINGS}
+    if "APT_CONFIG" not in image_env:
+        env["APT_CONFIG"] = _APT_SETTINGS
     lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
-    if managers and (release := _release()):
-        lines += [f"if [ {_RELEASE} = {shlex.quote(release)} ]; then", *_hosts_sources(managers, files), "fi"]
+    if managers and (release := _host_release()):
+        lines += [f"if [ {_RELEASE} = {shlex.quote(release)} ]; then", *_use_host_mirrors(managers, files), "fi"]
     files[_SCRIPT] = "\n".join([*lines, 'exec "$@"', ""])
     return GuestNetworkConfig({}, files, [rule for preset in presets for rule in preset.rules if rule.port])
 
 
 def command(argv: Sequence[str]) -> list[str]:
+    """Wrap a command in the script that sets the network's variables."""
     return ["/bin/sh", _SCRIPT, *argv]
 
 
-def members(given: GuestNetworkConfig) -> Iterator[bytes]:
-    files = {posixpath.relpath(path, records.RUN_FOLDER): text for path, text in given.files.items()}
+def members(config: GuestNetworkConfig) -> Iterator[bytes]:
+    """Yield the configuration's files as the members of a tar archive."""
+    files = {posixpath.relpath(path, records.RUN_FOLDER): text for path, text in config.files.items()}
     for folder in sorted({str(folder) for path in files for folder in PurePosixPath(path).parents} - {"."}):
         yield tar_stream.header(folder, tarfile.DIRTYPE, 0o777)
     for path, text in files.items():
         yield text_member(path, text)
 
 
-def _hosts_sources(managers: Mapping[str, str], files: dict[str, str]) -> Iterator[str]:
-    """For an image of the host's own release, its mirrors take the place of the distribution's. Others stay."""
+def _use_host_mirrors(managers: Mapping[str, str], files: dict[str, str]) -> Iterator[str]:
+    """Yield the script's lines that replace the distribution's sources with the host's mirrors, and add their files.
+
+    They run only in an image of the host's own release. The image's other sources stay.
+    """
     if "APT_CONFIG" in managers:
         etc = posixpath.dirname(managers["APT_CONFIG"])
         places = {"sourcelist": "sources.list", "sourceparts": "sources.list.d", "trustedparts": "trusted.gpg.d"}
         settings = "".join(f'Dir::Etc::{key} "{etc}/{name}";\n' for key, name in places.items())
-        files[f"{etc}/step.conf"], files[f"{etc}/trusted.gpg.d/.keep"] = files[_APT_SETTINGS] + settings, ""
+        files[f"{etc}/step.conf"] = files[_APT_SETTINGS] + settings
+        files[f"{etc}/trusted.gpg.d/.keep"] = ""
         yield f"export APT_CONFIG={etc}/step.conf"
         yield "for file in /etc/apt/sources.list.d/* /etc/apt/trusted.gpg.d/*; do"
         yield "  case $file in */debian.sources | */ubuntu.sources | *'*') continue; esac"
@@ -77,7 +87,7 @@ def _hosts_sources(managers: Mapping[str, str], files: dict[str, str]) -> Iterat
         yield f"export APK_CONFIG={managers['APK_CONFIG']}"
 
 
-def _release() -> str | None:
+def _host_release() -> str | None:
     with contextlib.suppress(OSError):
         found = platform.freedesktop_os_release()
         return f"{found['ID']} {found.get('VERSION_ID', '')}"

@@ -1,4 +1,4 @@
-"""`install` with apt or apk: the sandbox goes on with the same files, on a new image."""
+"""`install` with apt or apk. The sandbox continues with the same files, on a new image."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,6 @@ from weakref import WeakSet
 
 from ...aio import to_thread_uncancellable
 from ...api import commands as c
-from ...api import commands as s
 from ...engines import limit_writes
 from ...errors import SandboxError
 from ...planning import Plan, environment
@@ -35,7 +34,8 @@ _followed: WeakSet[Sandbox] = WeakSet()
 
 
 def check(call: Call, manager: str) -> None:
-    if call.sandbox.target.parent:  # its builder would take memory and CPUs beyond the family's share
+    """Raise SandboxError if this sandbox cannot install system packages now."""
+    if call.sandbox.target.parent:  # a builder would take more memory and CPUs than the tree's budget allows
         hint = "Install them in the parent. A child that is spawned after that has them too."
         raise SandboxError("forbidden", f"'install {manager}' is not for a child sandbox.", hint)
     if call.sandbox.require_plan().settings.profile.image == HOST_IMAGE:
@@ -51,19 +51,19 @@ def check(call: Call, manager: str) -> None:
         raise SandboxError("sandbox_busy", "The sandbox is about to be replaced already.", hint)
 
 
-async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.ExecResult:
+async def install(call: Call, request: c.Install, names: Sequence[str]) -> c.ExecResult:
+    """Install packages in a builder box, and replace the sandbox's box with one on the new image."""
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
     plan = box.plan
     check(call, request.manager)
-    layer, shelf = (
-        sandbox.layer,
-        await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables),
-    )
-    derivation = await to_thread_uncancellable(Derivation, shelf, sandbox, box.connection, plan)
-    is_pending, held = False, await to_thread_uncancellable(shelf.hold, sandbox, derivation.name)
+    layer = sandbox.layer
+    store = await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables)
+    derivation = await to_thread_uncancellable(Derivation, store, sandbox, box.connection, plan)
+    is_pending = False
+    held = await to_thread_uncancellable(store.hold, sandbox, derivation.name)
     try:
-        result = await sandbox.unless_destroyed(_derive(call, request, names, derivation))
+        result = await sandbox.unless_destroyed(_install_in_builder(call, request, names, derivation))
         if result.exit_code:
             return result
         has_variables = await _save_variables(call)
@@ -86,26 +86,30 @@ async def install(call: Call, request: s.Install, names: Sequence[str]) -> c.Exe
             call.progress(f"[sandbox] {_AFTER_CELL}")
         if sandbox not in _followed:
             _followed.add(sandbox)
-            call.gateway.tasks.spawn(_tidy_at_end(call.gateway, sandbox, shelf))
+            call.gateway.tasks.spawn(_tidy_at_end(call.gateway, sandbox, store))
         return result
     finally:
-        tidying = call.gateway.tasks.spawn(_tidy(call.gateway, sandbox, shelf, held))
+        tidying = call.gateway.tasks.spawn(_tidy(call.gateway, sandbox, store, held))
         if not is_pending:
             await asyncio.wait([tidying])
 
 
-async def _derive(call: Call, request: s.Install, names: Sequence[str], derivation: Derivation) -> c.ExecResult:
-    manager, images = packages.SYSTEM_MANAGERS[request.manager], derivation.shelf.images
+async def _install_in_builder(
+    call: Call, request: c.Install, names: Sequence[str], derivation: Derivation
+) -> c.ExecResult:
+    manager = packages.SYSTEM_MANAGERS[request.manager]
+    images = derivation.store.images
     async with derivation.builder(call.gateway.box_host, call.progress) as builder:
         argv = build_network.command(packages.install_in_builder(request.manager, names))
         command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
         if (await probe(builder, command.of(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
             raise SandboxError("no_tool", f"The image has no {manager.tools[0]}.", manager.how_to_get)
-        entry = call.sandbox.feature(RunHistory).begin(
+        record = call.sandbox.feature(RunHistory).begin(
             "exec", shlex.join(["install", request.manager, *names]), call.principal.label
         )
-        run, limit = c.Exec(command=argv, stream=request.stream), ops.seconds(request.timeout)
-        work = ops.run_to_end(call, builder, command, run, entry, limit)
+        run = c.Exec(command=argv, stream=request.stream)
+        limit = ops.seconds(request.timeout)
+        work = ops.run_to_end(call, builder, command, run, record, limit)
         result = await limit_writes(derivation.room, lambda: images.written_bytes(builder.box), work)
         if not result.exit_code:
             await to_thread_uncancellable(derivation.keep, builder)
@@ -113,11 +117,15 @@ async def _derive(call: Call, request: s.Install, names: Sequence[str], derivati
 
 
 async def _save_variables(call: Call) -> bool:
-    """Whether the next kernel is to look for them. A kernel that has asked writes its own, as its cell ends."""
+    """Save the kernel's variables. Return True if the next kernel should look for them.
+
+    A kernel that asked for the install saves its own, when its cell ends.
+    """
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
     plan = box.plan
-    files, notebook = box.files, sandbox.relay.kernel if plan.kernel.is_ipython else None
+    files = box.files
+    notebook = sandbox.relay.kernel if plan.kernel.is_ipython else None
     if call.principal.sandbox:
         if not sandbox.layer.has_variables:
             await files.remove(records.SAVED_VARIABLES, missing_ok=True)
@@ -132,16 +140,17 @@ async def _save_variables(call: Call) -> bool:
     return True
 
 
-async def _tidy(gateway: Gateway, sandbox: Sandbox, shelf: ImageStore, held: Sequence[str]) -> None:
-    """Once it is settled whether the sandbox has the new image."""
+async def _tidy(gateway: Gateway, sandbox: Sandbox, store: ImageStore, held: Sequence[str]) -> None:
+    """Wait until it is known whether the sandbox moved to the new image, and then release the unused images."""
     with gateway.in_use(), contextlib.suppress(SandboxError):
         await sandbox.wait_for_replacements()
-        await to_thread_uncancellable(shelf.settle, sandbox, held)
+        await to_thread_uncancellable(store.settle, sandbox, held)
 
 
-async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, shelf: ImageStore) -> None:
+async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, store: ImageStore) -> None:
+    """Remove the sandbox's derived images once it has been destroyed."""
     with contextlib.suppress(SandboxError):
         await sandbox.unless_destroyed(asyncio.Event().wait())
     with gateway.in_use(), contextlib.suppress(SandboxError):
         await gateway.destroy(sandbox)
-        await to_thread_uncancellable(shelf.reclaim)
+        await to_thread_uncancellable(store.reclaim)

@@ -1,7 +1,7 @@
-"""Installing system packages in a builder box, which becomes a sandbox's next image.
+"""Installing system packages in a builder box, which is then saved as the sandbox's next image.
 
-A guest may ask for this. So no Containerfile is involved and nothing is pulled, and all that the guest chooses is
-the packages' names. The builder has the sandbox's network, runtime and limits, and none of its files.
+A guest may ask for this. So no Containerfile is involved, nothing is pulled, and the guest chooses only the packages'
+names. The builder has the sandbox's network, runtime and limits, and none of its files.
 """
 
 import contextlib
@@ -25,28 +25,38 @@ from . import build_network
 from .image_store import DERIVED, ImageMetadata, ImageStore
 
 MAX_INSTALLS = 32
-"""On top of one another. Each is a layer, and Docker stacks about 125."""
+"""The most installs on top of one another. Each adds an image layer, and Docker allows about 125."""
 MAX_PER_FOLDER = 32
 
 
 class Derivation:
-    def __init__(self, shelf: ImageStore, sandbox: Sandbox, connection: AgentConnection, plan: Plan) -> None:
-        """Blocks."""
-        self.shelf, self.name, self._sandbox, self._plan = shelf, DERIVED + secrets.token_hex(6), sandbox, plan
-        image, folder = plan.settings.profile.image, digest(plan.workspace.path)
-        if (parent := shelf.images.find(image)) is None or parent.id != shelf.images.image_of(connection.box).id:
+    """One install of system packages, which makes a derived image."""
+
+    def __init__(self, store: ImageStore, sandbox: Sandbox, connection: AgentConnection, plan: Plan) -> None:
+        """Check the limits, and name the new image. Blocks."""
+        self.store = store
+        self.name = DERIVED + secrets.token_hex(6)
+        self._sandbox = sandbox
+        self._plan = plan
+        image = plan.settings.profile.image
+        folder = digest(plan.workspace.path)
+        parent = store.images.find(image)
+        if parent is None or parent.id != store.images.image_of(connection.box).id:
             message = f"The image {image} has been removed or built again since this sandbox started."
             raise SandboxError("image_missing", message, "Save a snapshot and restore it, which moves to the new one.")
-        shelf.reclaim()
-        earlier = shelf.about(parent) if image.startswith(DERIVED) else None
+        store.reclaim()
+        earlier = store.about(parent) if image.startswith(DERIVED) else None
         self.base = sandbox.layer.base_image or (earlier.base if earlier else image)
         self._parent = parent
-        self._about = ImageMetadata(name=self.name, kind="derived", base=self.base, folder=folder, installs=1)
+        self._metadata = ImageMetadata(name=self.name, kind="derived", base=self.base, folder=folder, installs=1)
         if earlier:
-            self._about.installs, self._about.grown = earlier.installs + 1, earlier.grown
-        others = [kept.about for kept in shelf.all() if kept.about.folder == folder and kept.about.name != image]
-        self.room = plan.disk - self._about.grown - sum(other.grown for other in others)
-        if self._about.installs > MAX_INSTALLS:
+            self._metadata.installs = earlier.installs + 1
+            self._metadata.grown = earlier.grown
+        others = [
+            stored.about for stored in store.all() if stored.about.folder == folder and stored.about.name != image
+        ]
+        self.room = plan.disk - self._metadata.grown - sum(other.grown for other in others)
+        if self._metadata.installs > MAX_INSTALLS:
             message = f"This sandbox has had {MAX_INSTALLS} installs of system packages, which is the limit."
             raise SandboxError("too_many", message, "Reset it and install them all at once, or use `image build`.")
         if len(others) >= MAX_PER_FOLDER:
@@ -55,7 +65,10 @@ class Derivation:
 
     @contextlib.asynccontextmanager
     async def builder(self, host: BoxHost, progress: Progress) -> AsyncIterator[AgentConnection]:
-        sandbox, plan, own = self._sandbox, self._plan, self._plan.box.spec
+        """Run a builder box on the sandbox's current image, and yield the connection to it."""
+        sandbox = self._sandbox
+        plan = self._plan
+        own = plan.box.spec
 
         async def accept(channel: Channel, label: str) -> None:
             service, _, argument = label.partition(" ")
@@ -65,25 +78,26 @@ class Derivation:
 
         command = own.command[0], "-B", *own.command[1:]
         spec = BoxSpec(self._parent.id, own.runtime, command, (), (), (), own.limits, builder=True)
-        site = replace(self.shelf.site, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
+        site = replace(self.store.site, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
         async with contextlib.AsyncExitStack() as stack:
             async with start_timeout(plan):
                 greeting = host.agent_bundle, agent_bundle.READY
-                box = await host.engines.boot(self.shelf.images.engine, spec, site, greeting, progress)
+                box = await host.engines.boot(self.store.images.engine, spec, site, greeting, progress)
                 stack.push_async_callback((connection := AgentConnection(box, accept, own.limits)).stop)
                 await connection.ask("build", {})
-            delivery = GuestConfigSender(connection)
-            await delivery.send(
+            sender = GuestConfigSender(connection)
+            await sender.send(
                 await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), {}, self._parent.env)
             )
-            await delivery.arrived()
+            await sender.arrived()
             yield connection
 
     def keep(self, builder: AgentConnection) -> None:
-        """Blocks."""
-        images = self.shelf.images
-        if not (written := images.written_bytes(builder.box)):
+        """Save the builder's files as the new image. Blocks."""
+        images = self.store.images
+        written = images.written_bytes(builder.box)
+        if not written:
             hint = "With gVisor, give runsc the option --overlay2=none."
-            raise SandboxError("build_failed", "The runtime keeps what was installed to itself.", hint)
-        self._about.grown += written
-        images.save_builder(builder.box, self._parent, self.name, self.shelf.labels(self._about))
+            raise SandboxError("build_failed", "The runtime does not let the engine save what was installed.", hint)
+        self._metadata.grown += written
+        images.save_builder(builder.box, self._parent, self.name, self.store.labels(self._metadata))

@@ -1,1 +1,1 @@
-"""Events, and what each sandbox has used."""
+"""Events, usage, health and quotas."""

@@ -1,4 +1,4 @@
-"""A sandbox's present figures, and what in them deserves a warning."""
+"""A sandbox's current figures, and the warnings that they call for."""
 
 import asyncio
 import contextlib
@@ -14,27 +14,31 @@ from ..monitor.monitor import BoxMonitor
 from ..pool.warm_start import WarmStart
 from .usage import UsageAccount
 
-NEAR = 0.9
-ENDING_SOON = 120.0
-PATIENCE = 3.0
-"""For anything that a guest or a daemon could hold up."""
+_NEAR_LIMIT = 0.9
+_ENDING_SOON_SECONDS = 120.0
+_WAIT_SECONDS = 3.0
+"""How long to wait for anything that a guest or an engine's daemon could delay."""
 
 
 async def stats(account: UsageAccount) -> Stats:
-    """Starts no box. One that is not running has no memory and no processes."""
-    sandbox, plan = account.sandbox, account.sandbox.plan
+    """Return a sandbox's figures without starting a box. A stopped sandbox has no memory and no processes."""
+    sandbox = account.sandbox
+    plan = sandbox.plan
     if plan is None or account.sampler is None:
         raise still_starting()
-    await asyncio.gather(account.sampler.sample(PATIENCE), sandbox.feature(BoxMonitor).measure_disk(1))
-    sampler, usage, limits = account.running, account.usage(), plan.box.spec.limits
-    reading, last = sampler.reading if sampler else None, account.sampler.reading
+    await asyncio.gather(account.sampler.sample(_WAIT_SECONDS), sandbox.feature(BoxMonitor).measure_disk(1))
+    sampler = account.running
+    usage = account.usage()
+    limits = plan.box.spec.limits
+    reading = sampler.reading if sampler else None
+    last = account.sampler.reading
     processes = reading.processes if reading else 0
     if sampler and processes is None:
         with contextlib.suppress(SandboxError, TimeoutError):
             async with asyncio.timeout(1):
                 processes = min(max(0, (await sampler.connection.ask("counters", {"threads": True})).threads), 1 << 31)
-    held = reading.memory if reading else 0
-    spare = min(sandbox.feature(WarmStart).memory, held)
+    memory = reading.memory if reading else 0
+    warm_memory = min(sandbox.feature(WarmStart).memory, memory)
     return Stats(
         id=usage.id,
         name=usage.name,
@@ -43,8 +47,8 @@ async def stats(account: UsageAccount) -> Stats:
         cpu_seconds=usage.cpu_seconds,
         cpu_percent=round(sampler.cpu_percent, 1) if sampler else 0.0,
         cpus=limits.cpus,
-        memory=held - spare,
-        spare_memory=spare,
+        memory=memory - warm_memory,
+        spare_memory=warm_memory,
         memory_limit=limits.memory,
         processes=processes or 0,
         process_limit=limits.processes,
@@ -58,9 +62,9 @@ async def stats(account: UsageAccount) -> Stats:
 
 
 async def probe(connection: AgentConnection) -> HealthWarning | None:
-    """None if the agent answers."""
+    """Check that the guest agent answers. Return a warning if it does not."""
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(_WAIT_SECONDS):
             await connection.ask("counters", {})
     except (TimeoutError, SandboxError) as error:
         if not connection.alive:
@@ -69,29 +73,29 @@ async def probe(connection: AgentConnection) -> HealthWarning | None:
         if isinstance(error, SandboxError):
             return HealthWarning("not_answering", error.message, error.hint)
         hint = "It may be short of CPU or memory. If this lasts, `reset` it, which also removes what was installed."
-        return HealthWarning("not_answering", f"The sandbox did not answer within {PATIENCE:g} s.", hint)
+        return HealthWarning("not_answering", f"The sandbox did not answer within {_WAIT_SECONDS:g} s.", hint)
     return None
 
 
 def concerns(found: Stats, quota_statuses: list[QuotaStatus], expires: float | None) -> Iterator[HealthWarning]:
+    """Yield a warning for each limit or quota that is nearly used up, and for a lifetime that ends soon."""
     for key, used, limit, remedy in (
         ("memory", found.memory + found.spare_memory, found.memory_limit, "Free some (files in /tmp count too)"),
         ("processes", found.processes, found.process_limit, "End some (threads count too)"),
         ("disk", found.disk, found.disk_limit, "Delete some files"),
     ):
-        if used >= NEAR * limit:
+        if used >= _NEAR_LIMIT * limit:
             show = str if key == "processes" else format_size
             yield HealthWarning(
                 f"near_{key}",
                 f"The sandbox is near its limit of {key}: {show(used)} of {show(limit)}.",
                 f"{remedy}, or raise `{key}` in sandbox.toml and start it again.",
             )
-    for standing in quota_statuses:
-        if standing.used >= NEAR * standing.quota.limit:
-            reason, state = ("near_quota", "nearly used up") if standing.left else ("quota_exceeded", "used up")
-            yield HealthWarning(
-                reason, f"The {standing.quota.name} quota is {state}: {standing.figures}.", standing.hint
-            )
-    if expires is not None and (left := expires - time.time()) < ENDING_SOON:
+    for status in quota_statuses:
+        if status.used >= _NEAR_LIMIT * status.quota.limit:
+            reason = "near_quota" if status.left else "quota_exceeded"
+            state = "nearly used up" if status.left else "used up"
+            yield HealthWarning(reason, f"The {status.quota.name} quota is {state}: {status.figures}.", status.hint)
+    if expires is not None and (left := expires - time.time()) < _ENDING_SOON_SECONDS:
         hint = f"To keep it, run `jupyter sandbox extend {found.name} 30m`."
         yield HealthWarning("ending_soon", f"The sandbox ends in {max(0, left):.0f} s.", hint)

@@ -1,4 +1,4 @@
-"""The operations for seeing into sandboxes. None of them starts a box, or counts as using one."""
+"""The operations that report on sandboxes. None of them starts a box, or counts as activity."""
 
 import asyncio
 import calendar
@@ -31,22 +31,28 @@ from ..monitor.monitor import BoxMonitor
 from . import health
 from .telemetry import SandboxTelemetry
 
+_POLL_SECONDS = 0.25
+
 
 async def stats(call: Call, request: m.Addressed) -> i.Stats:
     return await health.stats(call.sandbox.feature(SandboxTelemetry).account)
 
 
 async def check(call: Call, request: m.Addressed) -> i.Health:
-    sandbox, insight = call.sandbox, call.gateway.telemetry
+    sandbox = call.sandbox
+    telemetry = call.gateway.telemetry
     if sandbox.box is None:
         return i.Health(
             ok=False, warnings=[i.HealthWarning("starting", "The sandbox is starting.", "Try again in a moment.")]
         )
     found, fault = await asyncio.gather(stats(call, request), health.probe(sandbox.box.connection))
-    quota_statuses, trouble = [], insight.recorder.trouble
+    quota_statuses = []
+    trouble = telemetry.recorder.trouble
     try:
         quotas = sandbox.settings.quota
-        quota_statuses = await insight.quota_statuses(sandbox.identity.owner, quotas, fresh=not call.principal.sandbox)
+        quota_statuses = await telemetry.quota_statuses(
+            sandbox.identity.owner, quotas, fresh=not call.principal.sandbox
+        )
     except SandboxError as error:
         trouble = error
     warnings = [*filter(None, [fault]), *health.concerns(found, quota_statuses, sandbox.feature(Lifetime).deadline)]
@@ -64,7 +70,7 @@ async def info(call: Call, request: i.GetInfo) -> i.Info:
     disk = min(filter(None, (settings.profile.disk, settings.limit_ceilings.get("disk"))), default=None)
     return i.Info(
         version=__version__,
-        engines=[i.EngineInfo(name=name, found=is_here, runs_images=images) for name, is_here, images in found],
+        engines=[i.EngineInfo(name=name, found=is_found, runs_images=images) for name, is_found, images in found],
         regions=sorted(settings.regions),
         limits={
             **vars(planning.box_limits(settings)),
@@ -77,15 +83,16 @@ async def info(call: Call, request: i.GetInfo) -> i.Info:
 
 
 async def usage(call: Call, request: i.GetUsage) -> i.Usage:
-    insight, who = call.gateway.telemetry, call.principal
+    telemetry = call.gateway.telemetry
+    principal = call.principal
     settings = await _settings(call, request.caller, DEFAULT_PROFILE)
-    live = [(account.running, account.sandbox.feature(BoxMonitor)) for account in insight.accounts.values()]
+    live = [(account.running, account.sandbox.feature(BoxMonitor)) for account in telemetry.accounts.values()]
     await asyncio.gather(
         *(w for sampler, patrol in live if sampler for w in (sampler.sample(1), patrol.measure_disk(1)))
     )
-    await insight.save()
-    found = await insight.recorder.read(
-        lambda history: history_queries.sandbox_usage(history, who.owner, who.agent, request.name)
+    await telemetry.save()
+    found = await telemetry.recorder.read(
+        lambda history: history_queries.sandbox_usage(history, principal.owner, principal.agent, request.name)
     )
     if request.name is not None and not found:
         hint = "Leave the name out to list them all."
@@ -93,7 +100,7 @@ async def usage(call: Call, request: i.GetUsage) -> i.Usage:
     return i.Usage(
         sandboxes=found[max(0, len(found) - request.limit) :],
         total=history_queries.total_usage(found),
-        quotas=list(map(_describe, await insight.quota_statuses(who.owner, settings.quota))),
+        quotas=list(map(_describe_quota, await telemetry.quota_statuses(principal.owner, settings.quota))),
     )
 
 
@@ -102,63 +109,71 @@ async def _settings(call: Call, caller: m.Caller, profile: str) -> Settings:
     return (await asyncio.to_thread(load_settings, caller, profile, {}, call.gateway.write_history))[0]
 
 
-def _describe(standing: QuotaStatus) -> i.QuotaUsage:
-    quota, renews = standing.quota, calendar.timegm(standing.renews.timetuple()) if standing.renews else None
-    used, left = round(standing.used, 9), round(standing.left, 9)
+def _describe_quota(status: QuotaStatus) -> i.QuotaUsage:
+    quota = status.quota
+    renews = calendar.timegm(status.renews.timetuple()) if status.renews else None
+    used = round(status.used, 9)
+    left = round(status.left, 9)
     return i.QuotaUsage(name=quota.name, limit=quota.limit, used=used, left=left, period=quota.period, renews=renews)
 
 
-_POLL = 0.25
-
-
-async def of_one(call: Call, request: i.ReadEvents) -> i.Events:
-    wanted, insight, sandbox = _selection(call, request), call.gateway.telemetry, call.addressed
+async def sandbox_events(call: Call, request: i.ReadEvents) -> i.Events:
+    """Read the events of a live sandbox, of an ended one, or of a folder."""
+    selected = _event_filter(call, request)
+    telemetry = call.gateway.telemetry
+    sandbox = call.addressed
     if sandbox:
-        wanted = replace(wanted, sandbox=sandbox.identity.id, agent=None)
+        selected = replace(selected, sandbox=sandbox.identity.id, agent=None)
         if sampler := sandbox.feature(SandboxTelemetry).account.running:
             await sampler.sample(1)  # a limit may have acted a moment ago
     elif reference := request.sandbox:
-        id = await insight.recorder.read(lambda history: history_queries.latest_id(history, wanted.owner, reference))
+        id = await telemetry.recorder.read(
+            lambda history: history_queries.latest_id(history, selected.owner, reference)
+        )
         if id is None:
-            hint = "`jupyter sandbox usage` lists those that there is one of."
+            hint = "`jupyter sandbox usage` lists the sandboxes that have a record."
             raise SandboxError("not_found", f"There is no record of a sandbox {quoted(reference)}.", hint)
-        wanted = replace(wanted, sandbox=id)
+        selected = replace(selected, sandbox=id)
     elif request.folder:
-        wanted = replace(wanted, folder=await asyncio.to_thread(os.path.realpath, request.folder))
+        selected = replace(selected, folder=await asyncio.to_thread(os.path.realpath, request.folder))
     else:
         raise SandboxError("bad_request", "No sandbox is named.", "Name a sandbox, or a folder.")
 
-    def goes_on() -> bool:
+    def should_continue() -> bool:
         if sandbox is None:
-            return wanted.folder is not None
-        if refusal := authorize(call.principal, i.EVENTS, sandbox.target):  # it has been taken back
+            return selected.folder is not None
+        if refusal := authorize(call.principal, i.EVENTS, sandbox.target):  # the caller's access has been revoked
             raise refusal
         return sandbox.identity.id in call.gateway.sandboxes
 
-    return await _read(call, request, wanted, goes_on, as_items=request.follow and request.stream)
+    return await _read_events(call, request, selected, should_continue, as_items=request.follow and request.stream)
 
 
-async def of_all(call: Call, request: i.FollowEvents) -> i.Events:
-    return await _read(call, request, _selection(call, request), lambda: True, as_items=request.follow)
+async def all_events(call: Call, request: i.FollowEvents) -> i.Events:
+    return await _read_events(call, request, _event_filter(call, request), lambda: True, as_items=request.follow)
 
 
-async def _read(
+async def _read_events(
     call: Call,
     request: i.ReadEvents | i.FollowEvents,
-    wanted: history_queries.EventFilter,
-    goes_on: Callable[[], bool],
+    selected: history_queries.EventFilter,
+    should_continue: Callable[[], bool],
     as_items: bool,
 ) -> i.Events:
-    recorder, seconds = call.gateway.telemetry.recorder, ops.seconds(request.timeout)
+    """Return a page of events. With `as_items`, emit each event until `should_continue` returns False."""
+    recorder = call.gateway.telemetry.recorder
+    seconds = ops.seconds(request.timeout)
     deadline = None if seconds is None else time.monotonic() + seconds
-    limit, after = request.limit, request.after
-    # An agent's view depends on what is shared with it, which is in the record too.
-    if recorder.has_events or wanted.agent:
+    limit = request.limit
+    after = request.after
+    # What an MCP client may see depends on what is shared with it, and that is stored in the history too.
+    if recorder.has_events or selected.agent:
         await call.gateway.telemetry.save()
     is_first = True
     while True:
-        written, is_last = recorder.written, not goes_on()
-        page = await recorder.read(lambda history: history_queries.read_events(history, wanted, limit, after))  # noqa: B023
+        written = recorder.written
+        is_last = not should_continue()
+        page = await recorder.read(lambda history: history_queries.read_events(history, selected, limit, after))  # noqa: B023
         if as_items:
             if is_first:
                 await call.emit(m.Event(ready=True))
@@ -171,16 +186,19 @@ async def _read(
             return i.Events([], page.cursor)
         if not is_behind:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(written.wait(), _POLL)
-        limit, after, is_first = i.MAX_PAGE if as_items or not limit else limit, page.cursor, False
+                await asyncio.wait_for(written.wait(), _POLL_SECONDS)
+        if as_items or not limit:
+            limit = i.MAX_PAGE
+        after = page.cursor
+        is_first = False
 
 
-def _selection(call: Call, request: i.ReadEvents | i.FollowEvents) -> history_queries.EventFilter:
-    since = None if request.since is None else argument("`since`", _moment, request.since)
+def _event_filter(call: Call, request: i.ReadEvents | i.FollowEvents) -> history_queries.EventFilter:
+    since = None if request.since is None else argument("`since`", _parse_time, request.since)
     return history_queries.EventFilter(call.principal.owner, call.principal.agent, kinds=request.kind, since=since)
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
     with contextlib.suppress(ValueError):
         return time.time() - parse_duration(text)
     with contextlib.suppress(ValueError, OverflowError, OSError):
@@ -194,6 +212,6 @@ HANDLERS = [
     pair(i.HEALTH, check),
     pair(i.INFO, info),
     pair(i.USAGE, usage),
-    pair(i.EVENTS, of_one),
-    pair(i.ALL_EVENTS, of_all),
+    pair(i.EVENTS, sandbox_events),
+    pair(i.ALL_EVENTS, all_events),
 ]
