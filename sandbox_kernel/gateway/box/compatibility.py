@@ -14,8 +14,7 @@ from ...policy.regions import HOST_IMAGE
 from ...store.snapshots.catalog import SnapshotRecord
 from ...text import printable
 from ...wire import records
-from .connection import AgentConnection, Command
-from .probes import probe
+from .connection import AgentConnection, Command, probe
 
 _REPORT_UNMET = f"import sys, {records.PACKAGE}.guest.requirements as r; r.report(sys.argv[1:])"
 _REINSTALL = "Install the packages again here, and save a new snapshot."

@@ -16,8 +16,7 @@ from ...errors import SandboxError, suggest
 from ...planning.etc import expand_home
 from ...policy.folders import within
 from ...text import TailBuffer, printable, quoted
-from ..box.connection import AgentConnection, Command
-from ..box.probes import probe
+from ..box.connection import AgentConnection, Command, probe
 from ..call import Call, argument, pair
 from ..network.network import Network
 from . import git, ops

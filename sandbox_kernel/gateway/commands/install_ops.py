@@ -13,8 +13,7 @@ from ...api import commands as c
 from ...errors import SandboxError
 from ...policy import packages
 from ...policy.rules import parse_entry
-from ..box.connection import AgentConnection, Command
-from ..box.probes import probe
+from ..box.connection import AgentConnection, Command, probe
 from ..call import Call, argument, pair
 from ..images import package_ops
 from ..network.network import Network

@@ -14,8 +14,7 @@ from ...planning import Plan, environment
 from ...policy import packages
 from ...policy.regions import HOST_IMAGE
 from ...wire import records
-from ..box.connection import Command
-from ..box.probes import probe
+from ..box.connection import Command, probe
 from ..call import Call
 from ..commands import ops
 from ..commands.history import RunHistory

@@ -12,7 +12,12 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 from ...aio import Interrupted, run_until
+from ...egress.dialer import Blocked, Dialer, DialResult, Unreachable
 from ...egress.gate import MAX_CONNECTIONS
+from ...engines.base import RemoteBox
+from ...policy.hosts import Endpoint, parse_endpoint
+from ...policy.network import Denial, NetworkPolicy
+from ...text import printable
 from ...wire.aio import Channel, Duplex
 
 log = logging.getLogger(__name__)
@@ -85,3 +90,30 @@ class EgressChannels:
             quietest = min(candidates, key=lambda each: each.last_active)
             quietest.evicted.set()
             await quietest.closed.wait()
+
+
+class EgressRoute(Dialer):
+    """Dials from this machine, or through `box` if `is_remote` is set."""
+
+    is_remote = False
+    box: RemoteBox | None = None
+
+    async def dial(self, endpoint: Endpoint, policy: NetworkPolicy, for_http: bool = False) -> DialResult:
+        if not self.is_remote:
+            return await super().dial(endpoint, policy, for_http)
+        if denial := policy.check_name(endpoint):
+            raise Blocked(denial)
+        try:
+            if self.box is None:
+                raise ConnectionResetError
+            channel, answer = await self.box.dial(endpoint)
+        except OSError:
+            raise Unreachable(f"{endpoint} could not be reached: the shared gateway did not answer") from None
+        if answer.blocked:
+            channel.close()
+            why = answer.blocked
+            raise Blocked(Denial(printable(why.reason, 40), printable(why.message), printable(why.hint)))
+        if answer.unreachable:
+            channel.close()
+            raise Unreachable(printable(answer.unreachable))
+        return DialResult(channel, parse_endpoint(answer.address) if answer.address else None)

@@ -12,11 +12,10 @@ from ...aio import TaskSet, wait_any
 from ...api.kernels import ConnectionInfo
 from ...errors import SandboxError
 from ...text import printable
-from .cells import CellQueue, Execution, HeldReply
+from .cells import CellNotices, CellQueue, CellSummary, Execution, HeldReply
 from .frontend import Frontend
 from .guest_kernel import GuestKernel
 from .messages import Message
-from .notices import CellNotices, CellSummary
 from .output_gate import OutputGate
 
 _MAX_WAITING = 10_000
