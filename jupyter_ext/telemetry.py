@@ -19,8 +19,7 @@ from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.api.telemetry import KINDS, MAX_PAGE, Events
 from sandbox_kernel.client.metrics import SandboxCollector
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.store import history_queries
-from sandbox_kernel.store.history import History
+from sandbox_kernel.store.history import EventFilter, History
 
 SCHEMA_ID = "urn:sandbox-kernel:event:v1"
 _POLL_SECONDS = 0.25
@@ -86,7 +85,7 @@ class EventForwarder:
         self._event_logger = event_logger
         self._log = log
         self._history = History(RuntimePaths.locate())
-        self._filter = history_queries.EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
+        self._filter = EventFilter(str(os.getuid()), since=datetime.now(UTC).timestamp())
 
     async def run(self) -> None:
         """Forward events until cancelled."""
@@ -96,9 +95,7 @@ class EventForwarder:
             if len(page.events) < MAX_PAGE:
                 await asyncio.sleep(_POLL_SECONDS)
             try:
-                page = await asyncio.to_thread(
-                    history_queries.read_events, self._history, self._filter, MAX_PAGE, page.cursor
-                )
+                page = await asyncio.to_thread(self._history.read_events, self._filter, MAX_PAGE, page.cursor)
             except SandboxError as error:
                 if error.message != last_error:
                     self._log.warning("Sandboxes' events are not being passed on. %s", error)

@@ -68,10 +68,9 @@ def _find_id(sandbox: str, lines: list[LogLine], paths: RuntimePaths) -> str:
     if any(line.sandbox == sandbox for line in lines):
         return sandbox
     from ..store.history import History
-    from ..store.history_queries import latest_id
 
     with contextlib.closing(History(paths)) as history:
-        sandbox_id = latest_id(history, str(os.getuid()), wellformed(sandbox))
+        sandbox_id = history.latest_id(str(os.getuid()), wellformed(sandbox))
     if sandbox_id is None:
         raise no_sandbox(quoted(sandbox))
     return sandbox_id

@@ -157,7 +157,7 @@ def trust_link(paths: tuple[str, ...]) -> None:
     it.
     """
     from ..hostfs.symlink_guard import absolute_path
-    from ..hostfs.user_symlinks import trust_symlink
+    from ..hostfs.symlinks import trust_symlink
     from ..store.store import Store
     from ..store.write_history import GuestWriteHistory
 

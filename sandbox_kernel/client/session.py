@@ -158,12 +158,11 @@ class Session:
         return no_sandbox(quoted(reference))
 
     async def _recorded_end(self, reference: str) -> dict[str, str] | None:
-        from ..store import history_queries
         from ..store.history import History
 
         agent = self._grant.agent if self._grant else None
         with contextlib.suppress(SandboxError), contextlib.closing(History(RuntimePaths.locate())) as history:
-            ending = await asyncio.to_thread(history_queries.exit_details, history, str(os.getuid()), agent, reference)
+            ending = await asyncio.to_thread(history.exit_details, str(os.getuid()), agent, reference)
             if ending and "message" in ending:
                 return ending
         return None

@@ -15,7 +15,7 @@ from ..api.lifecycle import STATUS, CreateSandbox
 from ..api.paths import RuntimePaths
 from ..engines import EngineRegistry, Progress
 from ..errors import SandboxError, no_sandbox, sandbox_ended
-from ..hostfs.removal import remove_tree
+from ..hostfs.folders import remove_tree
 from ..policy.access import Principal, Role, Target, authorize
 from ..store.net_log import NetLog
 from ..store.snapshots.store import SnapshotStore

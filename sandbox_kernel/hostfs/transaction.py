@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
 from ..api.paths import try_lock
-from .removal import remove_tree
+from .folders import remove_tree
 from .safe_dir import FileStat, SafeDir
 from .write_history import WriteHistory
 

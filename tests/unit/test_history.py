@@ -21,7 +21,7 @@ from sandbox_kernel.hostfs import settings_files
 from sandbox_kernel.policy import schema
 from sandbox_kernel.policy.quotas import Quota
 from sandbox_kernel.store import history as stored
-from sandbox_kernel.store import history_queries
+from sandbox_kernel.store.history import EventFilter
 from sandbox_kernel.views import telemetry as views
 
 
@@ -40,9 +40,7 @@ def fill(history, sandbox, kind, count):
 
 
 def kept(history, sandbox, **wanted):
-    return history_queries.read_events(
-        history, history_queries.EventFilter("me", sandbox=sandbox, **wanted), 1000
-    ).events
+    return history.read_events(EventFilter("me", sandbox=sandbox, **wanted), 1000).events
 
 
 def test_a_flood_pushes_out_only_its_own_kind_and_sandbox(history, monkeypatch):
@@ -62,18 +60,16 @@ def test_old_sandboxes_make_room_but_still_count_against_a_quota(history, monkey
     for _ in range(2):  # totals, so a repeat adds nothing
         history.write([row("live", cpu_seconds=1), *(row(f"s{n}", now + n, cpu_seconds=2) for n in range(4))], [])
     history.prune()
-    assert {usage.id for usage in history_queries.sandbox_usage(history, "me", None, None)} == {"live", "s2", "s3"}
-    assert [s.used for s in history_queries.quota_statuses(history, "me", [Quota("cpu", 10, "month")], 0)] == [9]
-    assert history_queries.quota_statuses(history, "another", [Quota("cpu", 10, "month")], 0)[0].left == 10
+    assert {usage.id for usage in history.sandbox_usage("me", None, None)} == {"live", "s2", "s3"}
+    assert [s.used for s in history.quota_statuses("me", [Quota("cpu", 10, "month")], 0)] == [9]
+    assert history.quota_statuses("another", [Quota("cpu", 10, "month")], 0)[0].left == 10
 
 
 def test_a_cursor_pages_through_everything_once(history):
     fill(history, "a", "file-read", 7)
     fill(history, "b", "file-read", 3)
     seen, cursor = [], 0
-    while (
-        page := history_queries.read_events(history, history_queries.EventFilter("me", sandbox="a"), 3, cursor)
-    ).events:
+    while (page := history.read_events(EventFilter("me", sandbox="a"), 3, cursor)).events:
         seen, cursor = [*seen, *(event.time for event in page.events)], page.cursor
     assert (seen, cursor) == (list(range(7)), 10)
 
@@ -132,13 +128,11 @@ def test_a_view_escapes_an_event():
 def test_a_record_of_format_1_opens(history, tmp_path):
     with sqlite3.connect(tmp_path / "history.sqlite") as database:
         database.executescript((Path(__file__).parents[1] / "formats/history-1.sql").read_text())
-    (event,) = history_queries.read_events(
-        history, history_queries.EventFilter("1000", "helper", folder="/home/example/project"), 9
-    ).events
+    (event,) = history.read_events(EventFilter("1000", "helper", folder="/home/example/project"), 9).events
     assert (event.id, event.name, event.kind, event.details["command"]) == (7, "box", "command-run", "ls")
-    (usage,) = history_queries.sandbox_usage(history, "1000", None, "box")
+    (usage,) = history.sandbox_usage("1000", None, "box")
     assert (usage.cpu_seconds, usage.memory_hours, usage.received, usage.storage) == (12.5, 0.25, 2000, 4096)
-    assert history_queries.quota_statuses(history, "1000", [Quota("cpu", 10, "month")], 0)[0].used == 0
+    assert history.quota_statuses("1000", [Quota("cpu", 10, "month")], 0)[0].used == 0
     fill(history, "new", "created", 1)
     assert kept(history, "new")[0].id == 8
 

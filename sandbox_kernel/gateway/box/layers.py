@@ -14,7 +14,7 @@ from ...api.paths import digest
 from ...engines import BoxSpec
 from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import remove_tree
 from ...planning import AttachedVolume, StorageClaim, Workspace
 from ...policy.folders import LAYER
 from ...policy.settings import Profile

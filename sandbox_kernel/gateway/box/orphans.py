@@ -10,7 +10,7 @@ from ...api.paths import RuntimePaths, is_listening, is_locked
 from ...engines import EngineRegistry
 from ...errors import SandboxError
 from ...hostfs import transaction
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import remove_tree
 from ...store.database import reserve_space
 from ...store.history import History
 from ...store.repair import back_up_all

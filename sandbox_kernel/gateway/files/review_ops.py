@@ -19,9 +19,9 @@ from ...api.files import (
 )
 from ...api.paths import digest
 from ...errors import SandboxError
-from ...hostfs import review_changes, reviews
+from ...hostfs import reviews
 from ...hostfs.errors import translate_os_errors
-from ...hostfs.review_changes import unified_diff
+from ...hostfs.reviews import unified_diff
 from ...hostfs.transaction import Backup, Transaction
 from ...hostfs.workspace_copy import CopyTooLarge, PendingChange, WorkspaceCopy
 from ...planning.workspace import DEDICATED
@@ -51,7 +51,7 @@ async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
             return _outcome(
                 copy,
                 changes,
-                review_changes.apply_changes(copy, changes, request.force, transaction),
+                reviews.apply_changes(copy, changes, request.force, transaction),
                 transaction.backup,
             )
 
@@ -61,7 +61,7 @@ async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
 async def discard(call: Call, request: DiscardChanges) -> ReviewResult:
     def drop(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
-        return _outcome(copy, changes, review_changes.discard_changes(copy, changes, saved), saved)
+        return _outcome(copy, changes, reviews.discard_changes(copy, changes, saved), saved)
 
     def drop_unread(unlistable: CopyTooLarge) -> ReviewResult:
         folder = _folder(call, request)

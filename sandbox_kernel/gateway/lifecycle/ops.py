@@ -27,7 +27,7 @@ from ...api.lifecycle import (
     Status,
 )
 from ...errors import SandboxError, no_sandbox
-from ...hostfs.removal import empty_tree, remove_tree
+from ...hostfs.folders import empty_tree, remove_tree
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.settings import Settings

@@ -20,9 +20,8 @@ from ..box.protected_mounts import ProtectedMounts
 from ..relay import CellSummary, Execution
 from ..sandbox.feature import Feature
 from ..sandbox.sandbox import Sandbox
-from .autorun_files import AutorunFileDetector
 from .disk import DiskMeter
-from .setuid import SetuidFiles
+from .unsafe_files import AutorunFileDetector, SetuidFiles
 
 _INTERVAL = 0.25
 _QUIET_SPACING = 5.0

@@ -14,7 +14,7 @@ from ...egress.ca import CertificateAuthority
 from ...egress.vault import new_placeholder
 from ...engines import EngineUnavailable
 from ...errors import SandboxError
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import remove_tree
 from ...hostfs.settings_files import load_settings
 from ...planning import Plan
 from ...policy.rules import RuleOverrides

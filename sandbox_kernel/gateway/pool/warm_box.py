@@ -10,7 +10,7 @@ from pathlib import Path
 from ...aio import to_thread_uncancellable
 from ...egress.ca import CertificateAuthority
 from ...errors import SandboxError
-from ...hostfs.removal import empty_tree
+from ...hostfs.folders import empty_tree
 from ...planning import Plan
 from ...wire.aio import Channel
 from ..box.boot import Booter, RunningBox

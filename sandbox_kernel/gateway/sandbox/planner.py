@@ -14,7 +14,7 @@ from ...api.lifecycle import CreateSandbox
 from ...api.paths import RuntimePaths
 from ...engines import EngineRegistry
 from ...hostfs import reviews
-from ...hostfs.user_symlinks import open_write_window
+from ...hostfs.symlinks import open_write_window
 from ...planning import Plan, PreviousPlan, SandboxFolders, Workspace
 from ...policy.settings import Settings
 from ...store.relocation import known_folders

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from ...aio import Interrupted, run_until, to_thread_uncancellable
 from ...errors import SandboxError
-from ...hostfs import review_changes, reviews
+from ...hostfs import reviews
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.safe_dir import FileStat
 from ...hostfs.transaction import Transaction
@@ -104,7 +104,7 @@ class Checkpoints(Feature):
             now = {found.path: found for found in copy.changes()}
             still = {path for path, real in point.changed.items() if copy.real_file(path) == real}
             later = [found for path, found in now.items() if path not in point.changed]
-            review_changes.discard_changes(copy, later, change.backup)
+            reviews.discard_changes(copy, later, change.backup)
             wanted = blobs.manifest(digest) if (digest := point.record.about.workspace) else {}
             restore(blobs, wanted, place, change, still)
         notes = []

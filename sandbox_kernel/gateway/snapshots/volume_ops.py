@@ -7,8 +7,8 @@ from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import snapshots as s
 from ...errors import SandboxError
-from ...hostfs.disk_use import disk_use
 from ...hostfs.errors import translate_os_errors
+from ...hostfs.folders import disk_use
 from ...hostfs.settings_files import load_settings
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE

@@ -20,7 +20,7 @@ from ...policy.quotas import QuotaStatus
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
 from ...policy.values import parse_duration
-from ...store import history_queries
+from ...store.history import EventFilter, total_usage
 from ...text import quoted
 from ...version import __version__
 from ..call import Call, argument, pair
@@ -92,14 +92,14 @@ async def usage(call: Call, request: i.GetUsage) -> i.Usage:
     )
     await telemetry.save()
     found = await telemetry.recorder.read(
-        lambda history: history_queries.sandbox_usage(history, principal.owner, principal.agent, request.name)
+        lambda history: history.sandbox_usage(principal.owner, principal.agent, request.name)
     )
     if request.name is not None and not found:
         hint = "Leave the name out to list them all."
         raise SandboxError("not_found", f"There is no record of a sandbox {quoted(request.name)}.", hint)
     return i.Usage(
         sandboxes=found[max(0, len(found) - request.limit) :],
-        total=history_queries.total_usage(found),
+        total=total_usage(found),
         quotas=list(map(_describe_quota, await telemetry.quota_statuses(principal.owner, settings.quota))),
     )
 
@@ -127,9 +127,7 @@ async def sandbox_events(call: Call, request: i.ReadEvents) -> i.Events:
         if sampler := sandbox.feature(SandboxTelemetry).account.running:
             await sampler.sample(1)  # a limit may have acted a moment ago
     elif reference := request.sandbox:
-        id = await telemetry.recorder.read(
-            lambda history: history_queries.latest_id(history, selected.owner, reference)
-        )
+        id = await telemetry.recorder.read(lambda history: history.latest_id(selected.owner, reference))
         if id is None:
             hint = "`jupyter sandbox usage` lists the sandboxes that have a record."
             raise SandboxError("not_found", f"There is no record of a sandbox {quoted(reference)}.", hint)
@@ -156,7 +154,7 @@ async def all_events(call: Call, request: i.FollowEvents) -> i.Events:
 async def _read_events(
     call: Call,
     request: i.ReadEvents | i.FollowEvents,
-    selected: history_queries.EventFilter,
+    selected: EventFilter,
     should_continue: Callable[[], bool],
     as_items: bool,
 ) -> i.Events:
@@ -173,7 +171,7 @@ async def _read_events(
     while True:
         written = recorder.written
         is_last = not should_continue()
-        page = await recorder.read(lambda history: history_queries.read_events(history, selected, limit, after))  # noqa: B023
+        page = await recorder.read(lambda history: history.read_events(selected, limit, after))  # noqa: B023
         if as_items:
             if is_first:
                 await call.emit(m.Event(ready=True))
@@ -193,9 +191,9 @@ async def _read_events(
         is_first = False
 
 
-def _event_filter(call: Call, request: i.ReadEvents | i.FollowEvents) -> history_queries.EventFilter:
+def _event_filter(call: Call, request: i.ReadEvents | i.FollowEvents) -> EventFilter:
     since = None if request.since is None else argument("`since`", _parse_time, request.since)
-    return history_queries.EventFilter(call.principal.owner, call.principal.agent, kinds=request.kind, since=since)
+    return EventFilter(call.principal.owner, call.principal.agent, kinds=request.kind, since=since)
 
 
 def _parse_time(text: str) -> float:

@@ -14,7 +14,6 @@ from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.access import Principal
 from ...policy.quotas import Quota, QuotaStatus
-from ...store import history_queries
 from ...store.history import NO_SANDBOX, History, SandboxRow
 from ...store.snapshots.store import SnapshotStore
 from .. import logs
@@ -92,15 +91,10 @@ class Telemetry:
             async with self._walking:
                 if fresh or time.monotonic() - self._walked > _WALK_EVERY:
                     self._kept = await asyncio.to_thread(
-                        lambda: (
-                            history_queries.kept_bytes(self._history, self._workspaces)
-                            + self._snapshot_store.total_bytes()
-                        )
+                        lambda: self._history.kept_bytes(self._workspaces) + self._snapshot_store.total_bytes()
                     )
                     self._walked = time.monotonic()
-        return await self.recorder.read(
-            lambda history: history_queries.quota_statuses(history, owner, quotas, self._kept)
-        )
+        return await self.recorder.read(lambda history: history.quota_statuses(owner, quotas, self._kept))
 
     def add_event(self, source: EventSource, kind: str, by: str | None, details: Mapping[str, object]) -> None:
         self.counts.add_event(kind, details)

@@ -23,7 +23,7 @@ from typing import IO
 
 from ...api.paths import try_lock
 from ...errors import SandboxError
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import remove_tree
 from . import manifest as manifests
 from .manifest import Manifest, ManifestEntry
 

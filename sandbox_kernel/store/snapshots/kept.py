@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...api.paths import digest
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import remove_tree
 from ...hostfs.safe_dir import SafeDir
 from ...hostfs.transaction import Backup
 from ...wire.records import HOME_LINKS

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError
-from ...hostfs.disk_use import disk_use
 from ...hostfs.errors import translate_os_errors
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import disk_use, remove_tree
 from .blobs import BlobBatch, Blobs, StorageAllowance, charged_size, flush
 from .catalog import Catalog, SnapshotMetadata, SnapshotRecord, StorageUse
 from .folders import DigestCache, unpack

@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import SandboxError, suggest
-from ...hostfs.disk_use import disk_use
-from ...hostfs.removal import remove_tree
+from ...hostfs.folders import disk_use, remove_tree
 from ...text import printable, quoted
 from . import kept
 from .catalog import Catalog, StorageUse, VolumeRecord, add_use

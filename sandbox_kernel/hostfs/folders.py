@@ -1,9 +1,12 @@
-"""Measure the disk space that a folder takes. The worst that a guest can do is make the result incomplete."""
+"""Measure and remove folders that a guest has written. The worst that it can do is make a measurement incomplete."""
 
 import contextlib
 import os
+import shutil
 import stat
+import subprocess
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from .safe_dir import TEMPORARY_NAME
 
@@ -50,3 +53,27 @@ def disk_use(top: str, skipped: Collection[str], moment: float) -> tuple[int, in
         if status.st_ctime < moment:
             older += size
     return total, older
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a folder if it exists, without following any symlink.
+
+    A guest may have left folders that are unreadable, or nested deeper than Python can recurse. `rm` removes those.
+    """
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            if os.path.lexists(folder):
+                subprocess.run([*command, "--", folder], stderr=subprocess.DEVNULL)
+
+
+def empty_tree(folder: Path) -> None:
+    """Remove everything in a folder. The folder itself stays, with the same inode."""
+    with contextlib.suppress(FileNotFoundError):
+        folder.chmod(folder.stat().st_mode | 0o700)
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                remove_tree(Path(entry.path))
+            else:
+                os.unlink(entry.path)
