@@ -1,6 +1,7 @@
 """Sharing NVIDIA GPUs: either this machine's devices and driver, or a request to the engine's machine."""
 
 import glob
+import logging
 import os
 import re
 import stat
@@ -13,6 +14,8 @@ from ..errors import SandboxError
 from ..policy.folders import within
 from ..policy.gpus import ALL, Gpus
 from ..policy.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _ROOT = "NVIDIA_DRIVER_ROOT"
 """NVIDIA's own variable for where the driver is installed, if that is not /."""
@@ -49,8 +52,10 @@ class GpuPlan:
 
     def added_to(self, env: dict[str, str]) -> dict[str, str]:
         """Return the environment with `folder` first on LD_LIBRARY_PATH."""
+        if not self.folder:
+            return env
         folders = filter(None, (self.folder, env.get("LD_LIBRARY_PATH")))
-        return env | {"LD_LIBRARY_PATH": ":".join(folders)} if self.folder else env
+        return env | {"LD_LIBRARY_PATH": ":".join(folders)}
 
 
 def plan(settings: Settings, variables: Mapping[str, str], capabilities: Capabilities, on_host: bool) -> GpuPlan:
@@ -62,14 +67,17 @@ def plan(settings: Settings, variables: Mapping[str, str], capabilities: Capabil
     if not allowed:
         if requested:
             return GpuPlan(notes=("No GPU is shared: the ceiling allows none.",))
+        if not present:
+            return GpuPlan()
         hint = 'To share one, set gpus = "all" in sandbox.toml.' if settings.max_gpus else "The ceiling allows none."
-        return GpuPlan(notes=(f"This machine has an NVIDIA GPU, which is not shared. {hint}",) if present else ())
+        return GpuPlan(notes=(f"This machine has an NVIDIA GPU, which is not shared. {hint}",))
     if not (present or on_host):
         return GpuPlan(request=allowed, notes=(f"The engine shares {_describe(allowed)}.",))
     numbers = _choose(allowed, present, is_capped=allowed != requested)
     devices = _devices(root, numbers)
     notes = (f"NVIDIA GPU {', '.join(map(str, numbers))} of this machine's {len(present)}: shared.",)
     libraries, programs = _driver(root)
+    log.debug("Sharing the GPUs %s, with the driver at %s", numbers, libraries["libcuda.so.1"])
     if not on_host:
         mounts = [
             Mount(path, f"{folder}/{name}") for name, path in libraries.items() for folder in _IMAGE_LIBRARY_FOLDERS
@@ -77,7 +85,7 @@ def plan(settings: Settings, variables: Mapping[str, str], capabilities: Capabil
         mounts += [Mount(path, f"/usr/bin/{name}") for name, path in programs.items()]
         return GpuPlan(devices, mounts=tuple(mounts), notes=notes)
     if root == "/" and all(within(path, "/usr") and "/local/" not in path for path in libraries.values()):
-        return GpuPlan(devices, notes=notes)
+        return GpuPlan(devices, notes=notes)  # the host image has this driver already
     mounts = [Mount(path, f"{_HOST_IMAGE_FOLDER}/{name}") for name, path in (libraries | programs).items()]
     return GpuPlan(devices, mounts=tuple(mounts), folder=_HOST_IMAGE_FOLDER, notes=notes)
 
@@ -97,6 +105,7 @@ def _is_device(path: str) -> bool:
 
 
 def _choose(requested: Gpus, present: list[int], is_capped: bool) -> list[int]:
+    """Return the numbers of the GPUs to share. A count that the ceiling set may exceed what the machine has."""
     if not present:
         hint = "Check that `nvidia-smi` works outside the sandbox, or set gpus = 0."
         raise SandboxError("no_gpu", "`gpus` is set, and this machine has no NVIDIA GPU.", hint)
@@ -122,8 +131,9 @@ def _driver(root: str) -> tuple[dict[str, str], dict[str, str]]:
 
     def files(*patterns: str) -> dict[str, str]:
         paths = (os.path.join(root, path) for pattern in patterns for path in sorted(glob.glob(pattern, root_dir=root)))
-        ours = [path for path in paths if "/i386-" not in path and os.path.isfile(path)]
-        return {os.path.basename(path): os.path.realpath(path) for path in reversed(ours)}
+        usable = [path for path in paths if "/i386-" not in path and os.path.isfile(path)]
+        # Reversed, so that the first file of each name wins.
+        return {os.path.basename(path): os.path.realpath(path) for path in reversed(usable)}
 
     found = files(*(f"{folder}/lib{start}*" for folder in _LIBRARY_FOLDERS for start in ("cuda", "nv")))
     libraries = {name: found[name] for name in sorted(found) if _LIBRARY.fullmatch(name)}
