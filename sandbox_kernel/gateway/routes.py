@@ -11,7 +11,7 @@ from .lifecycle import create_ops, gateway_ops
 from .lifecycle import ops as lifecycle_ops
 from .network import env_ops, secret_ops
 from .network import ops as network_ops
-from .ports import handlers as ports_ops
+from .ports import ops as ports_ops
 from .snapshots import archive_ops, clone_ops, volume_ops
 from .snapshots import ops as snapshots_ops
 from .telemetry import ops as telemetry_ops

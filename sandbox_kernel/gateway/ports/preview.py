@@ -19,6 +19,11 @@ from ...wire.http import header
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 
+PATH_MODE = (
+    "This preview has no origin of its own, so an app that needs cookies, storage or paths that begin with / will not "
+    "work in it. Open Jupyter on localhost, or set `domain` under [previews] in sandbox.toml."
+)
+
 
 class ActivePreview:
     def __init__(self, sandbox: Sandbox, port: int, public: bool, by: Principal) -> None:

@@ -19,8 +19,7 @@ from ...wire.http import Headers, HttpPeer, header
 from ..network.network import Network
 from ..sandbox.notices import CONNECTIONS
 from . import headers
-from .addresses import PATH_MODE
-from .preview import REPORTS, ActivePreview, PreviewRoute, find_route
+from .preview import PATH_MODE, REPORTS, ActivePreview, PreviewRoute, find_route
 
 MAX_BYTES = 64 * 1024
 _PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 from ...aio import TaskSet
@@ -13,6 +15,7 @@ from ...engines import Progress
 from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.access import Principal
+from ...policy.network import Denial
 from ...policy.quotas import Quota, QuotaStatus
 from ...store.history import NO_SANDBOX, History, SandboxRow
 from ...store.snapshots.store import SnapshotStore
@@ -22,10 +25,35 @@ from ..monitor.disk import DiskMeter
 from ..network.network import Network
 from ..sandbox.feature import Feature
 from ..sandbox.sandbox import Sandbox
-from . import quotas as enforcement
-from .metrics import MetricCounters
 from .recorder import EventRecorder, EventSource
 from .usage import INTERVAL, UsageAccount
+
+
+class MetricCounters:
+    """Counters by name and label. A label is always a word from this source, and never a guest's or a user's text."""
+
+    def __init__(self) -> None:
+        self.unwritten: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self.has_news = asyncio.Event()
+
+    def add(self, name: str, label: object = "", amount: float = 1) -> None:
+        if amount > 0:
+            self.unwritten[name, str(label)] += amount
+            self.has_news.set()
+
+    def add_event(self, kind: str, details: Mapping[str, object]) -> None:
+        """Count an event, even one that the recorder drops."""
+        if kind == "permission-violated":
+            self.add("denials", details.get("reason", "forbidden"))
+        elif kind == "limit-exceeded":
+            times = details.get("times")
+            self.add("limits_exceeded", details["limit"], times if isinstance(times, int) else 1)
+
+    def add_use(self, earlier: UsageAmounts, now: UsageAmounts) -> None:
+        self.add("cpu_seconds", "", now.cpu_seconds - earlier.cpu_seconds)
+        self.add("network_bytes", "sent", now.sent - earlier.sent)
+        self.add("network_bytes", "received", now.received - earlier.received)
+
 
 _BATCH = 0.25
 _SAVE_EVERY = 5.0
@@ -66,9 +94,9 @@ class Telemetry:
         for standing in quota_statuses:
             # One that has run may again, since only so can its files be deleted.
             if not standing.left and not (standing.quota.name == "storage" and account.sampler):
-                enforcement.report(account, standing)
+                report(account, standing)
                 raise standing.refusal()
-        enforcement.ration_egress(account, quota_statuses, self._saved.get(account.source.sandbox, 0))
+        ration_egress(account, quota_statuses, self._saved.get(account.source.sandbox, 0))
 
     def start_rounds(self) -> None:
         """Save usage and enforce quotas regularly, for as long as there are accounts."""
@@ -137,8 +165,8 @@ class Telemetry:
                     if sampler := account.running:
                         sampler.connection.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
                     continue
-                enforcement.ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
-                enforcement.enforce(account, known[key])
+                ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
+                enforce(account, known[key])
 
 
 class SandboxTelemetry(Feature):
@@ -189,3 +217,43 @@ class SandboxTelemetry(Feature):
         """List the account for saving. A sandbox that fails before this leaves no record."""
         if not self._sandbox.is_ending:
             self._telemetry.accounts[self._sandbox.identity.id] = self.account
+
+
+log = logging.getLogger(__name__)
+
+_SLACK = 4 << 20
+"""How much a box may still write when storage is used up, so that it can start and delete files."""
+
+
+def report(account: UsageAccount, status: QuotaStatus) -> None:
+    quota = status.quota
+    account.sandbox.record("limit-exceeded", limit="quota", quota=quota.name, value=quota.limit, message=status.cause)
+
+
+def ration_egress(account: UsageAccount, quota_statuses: list[QuotaStatus], counted: int) -> None:
+    """Set how much more traffic the sandbox's gate may carry. `counted` is its own traffic in those statuses."""
+    gate = account.gate
+    tightest = min((s for s in quota_statuses if s.quota.name == "egress"), key=lambda s: s.left, default=None)
+    gate.allowance = counted + tightest.left if tightest else math.inf
+    if tightest:
+        spent = QuotaStatus(tightest.quota, tightest.quota.limit, tightest.renews)
+        gate.when_spent = Denial("quota", spent.cause, spent.hint)
+
+
+def enforce(account: UsageAccount, quota_statuses: list[QuotaStatus]) -> None:
+    """End the box if a quota is used up. The gate enforces egress, and storage ends only a box that keeps writing."""
+    if not (sampler := account.running):
+        return
+    disk = account.disk
+    if any(status.quota.name != "egress" for status in quota_statuses):
+        sampler.connection.activity.mark_active()  # these quotas need readings sooner than an idle box gets them
+    for status in quota_statuses:
+        name = status.quota.name
+        if name == "storage":
+            disk.look_soon()
+            sampler.disk_mark = disk.used if status.left else min(disk.used, sampler.disk_mark)
+        is_to_blame = name != "egress" and (name != "storage" or disk.used > sampler.disk_mark + _SLACK)
+        if is_to_blame and not status.left and sampler.connection.alive:
+            log.debug("Ending the box, because the %s quota is used up", name)
+            report(account, status)
+            sampler.connection.end(status.cause)
