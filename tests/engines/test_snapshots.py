@@ -74,7 +74,7 @@ def test_a_clone_has_the_files_variables_and_lock_and_then_diverges(first, engin
             assert (box.run_code("rows").text, sh(box, "cat ~/own work")) == ("[1]", "own\nwork\n")
 
 
-def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
+def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world, engine):
     kernel = shared_world.kernel()
     kernel.ok("!echo saved > ~/mark\ndef twice(): return 2 * base\nbase = 1")
     kernel.ok("%sandbox snapshot save mine --variables")
@@ -87,9 +87,10 @@ def test_a_notebook_goes_on_through_a_restore_and_a_reset(shared_world):
     ]
     replies, printed = kernel.run_all(cells)
     assert [(reply["status"], reply["execution_count"]) for reply in replies] == [("ok", n) for n in range(4, 8)]
-    *_, finished, notice = printed[0].splitlines()
-    assert notice.startswith("[sandbox] The restore removed or replaced ~/mark."), printed[0]
-    assert [finished, printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
+    lines = printed[0].splitlines()
+    if engine != "kubernetes":  # a home folder in a pod is not backed up
+        assert lines.pop().startswith("[sandbox] The restore removed or replaced ~/mark."), printed[0]
+    assert [lines[-1], printed[1], printed[3]] == ["finished 1", "8 False saved\n\n", "False False\n"]
     assert kernel.manager.is_alive()
     layers = [*shared_world.layers("*/*/files"), *shared_world.state.glob("volumes/*")]
     assert len([layer for layer in layers if "volumes" not in layer.parts or any(layer.iterdir())]) == 1
