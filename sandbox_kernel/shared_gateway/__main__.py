@@ -128,6 +128,9 @@ def _lock_state_folder(state: Path) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    if "--debug" in sys.argv[2:]:
+        # Only our own loggers: a library's debug output may hold a secret.
+        logging.getLogger("sandbox_kernel").setLevel(logging.DEBUG)
     try:
         main(sys.argv[1], "--check" in sys.argv[2:])
     except SandboxError as error:
