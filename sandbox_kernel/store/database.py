@@ -1,4 +1,4 @@
-"""A SQLite file that all processes of a state folder share. docs/reference/compatibility.md describes each file.
+"""A SQLite file that all processes of a state folder share. docs/reference/formats.md describes each file.
 
 A database has a backup, `backups/NAME`, unless it is only a log. These rules keep the two alike:
 

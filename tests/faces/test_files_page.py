@@ -29,7 +29,7 @@ def test_mounts(world):
 
 
 def test_sandbox_only(world):
-    world.settings.write_text(snippet("how-to/files.md", "sandbox-only"))
+    world.settings.write_text(snippet("reference/protected-files.md", "sandbox-only"))
     server = world.server()
     plain, ours = (server.request("POST", "api/kernels", {"name": name}) for name in ("python3", "sandboxed-python"))
     assert (plain.ok, "sandbox_only" in plain.json()["message"], ours.ok) == (False, True, True)

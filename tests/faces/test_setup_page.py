@@ -19,11 +19,11 @@ def test_the_pages_commands(world, internet):
         mirror.publish("mirrored")
         internet.routes["mirror.test:443"] = mirror.port
         internet.configure()
-        world.cli("create", "box")
+        world.cli("create", "demo")
         world.run(
             "sh", "-ec", snippet("how-to/packages-and-git.md", "token", {"git.example.org": host.name}), input=TOKEN
         )
         ours = {"https://git.example.org/team/app.git": url, " pytest": " mirrored"}
         world.run("sh", "-ec", snippet("how-to/packages-and-git.md", "round", ours))
-    assert world.cli("exec", "box", "mirrored").stdout == "mirrored ran\n"
+    assert world.cli("exec", "demo", "mirrored").stdout == "mirrored ran\n"
     assert (host.git("app", "show", "fix:parser.py"), unused("how-to/packages-and-git.md")) == ("fixed", [])

@@ -1,4 +1,4 @@
-"""The README's commands, typed into a clean clone by a user with no rights."""
+"""The README's and the quickstart's commands, typed into a clean clone by a user with no rights."""
 
 import json
 import os
@@ -42,9 +42,15 @@ def test_installing_into_ones_own_environment(shell):
     shell("python3 -m venv ~/venv")
     assert shell(snippet("../README.md", "install")).endswith("will start.\n")
     assert shell(f"python - <<'END'\n{snippet('../README.md', 'sdk')}END").strip() == "42"
-    install, configure = snippet("../README.md", "mcp").splitlines()
+    install, configure = snippet("how-to/mcp.md", "install").splitlines()
     shell(install)
     assert "mcp" in next(iter(json.loads(shell(configure))["mcpServers"].values()))["args"]
+
+
+def test_installing_as_the_quickstart_says(shell):
+    shell("python3 -m venv ~/venv")
+    assert shell(snippet("quickstart.md", "install")).endswith("will start.\n")
+    assert "sandbox-kernel-panel" in shell("jupyter labextension list 2>&1")
 
 
 def test_the_test_command_sets_everything_up(shell):

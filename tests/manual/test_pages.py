@@ -3,6 +3,8 @@
 import collections
 import itertools
 import re
+import subprocess
+import sys
 import tomllib
 from urllib.parse import unquote, urlsplit
 
@@ -14,32 +16,28 @@ from tests.support.snippets import DOCS
 
 NOT_RUN = {
     "explanation/architecture.md": {"provisioner   CLI": "a diagram"},
-    "how-to/panel.md": {"scripts/build-panel": "it rewrites the committed bundle, and scripts/check runs it"},
-    "explanation/performance.md": {
-        "scripts/benchmark": "it takes minutes",
-        "scripts/load": "test_load.py runs it at its smallest",
-    },
+    "explanation/performance.md": {"scripts/benchmark": "it takes minutes"},
 }
-"""By how each block begins, why no test can take it."""
+"""The blocks that no test can run, by page and by their first words, each with the reason."""
 
 every_page = pytest.mark.parametrize("page", snippets.pages())
 
 
 def inline(path):
-    """Each run of text, as tokens, with the kind of the block that holds it."""
+    """Return the tokens of each run of text in a page, with the kind of block that holds it."""
     tokens = MarkdownIt().enable("table").parse(path.read_text())
     return [(before.type, token.children) for before, token in itertools.pairwise(tokens) if token.children]
 
 
 def anchors(path):
-    """As GitHub makes them."""
+    """Return the anchors of a page's headings, as GitHub makes them."""
     titles = ("".join(token.content for token in run) for kind, run in inline(path) if kind == "heading_open")
     counts = collections.Counter(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)
     return {f"{name}-{n}" if n else name for name, count in counts.items() for n in range(count)}
 
 
 def links(path):
-    """Each within the checkout, with the file and the anchor that it names."""
+    """Yield each link of a page that stays within the checkout, with the file and the anchor that it names."""
     targets = (token.attrs.get("href") or token.attrs.get("src") for _, run in inline(path) for token in run)
     for url in (urlsplit(unquote(target)) for target in targets if target):
         if not url.scheme:
@@ -65,7 +63,9 @@ def test_a_snippet_that_no_test_takes_is_noticed(tmp_path):
     assert set(snippets.blocks("admin/hub.md")) - set(snippets.unused("admin/hub.md", tmp_path)) == {"root"}
 
 
-@every_page
+@pytest.mark.parametrize(
+    "page", [*snippets.pages(), "../CONTRIBUTING.md", "../CHANGELOG.md", "../benchmarks/README.md"]
+)
 def test_every_link_resolves(page):
     assert broken_links(DOCS / page) == []
 
@@ -86,6 +86,31 @@ def test_every_page_can_be_reached_from_the_readme():
             reached.add(path)
             waiting += [file for _, file, _ in links(path)]
     assert [page for page in snippets.pages() if (DOCS / page).resolve() not in reached] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    command = ["git", "grep", "-hoE", r"\bdocs/[a-z/-]+\.md", "--", ":!tests", ":!*.md"]
+    named = set(subprocess.check_output(command, cwd=DOCS.parent, text=True).split())
+    assert "docs/admin/containers.md" in named
+    assert [name for name in named if not (DOCS.parent / name).exists()] == []
+
+
+def check_references(folder):
+    command = [sys.executable, DOCS.parent / "scripts/docs_reference.py", "--check", "--folder", folder]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_generated_references_are_current():
+    checked = check_references(DOCS / "reference")
+    assert (checked.returncode, checked.stderr) == (0, "")
+
+
+def test_a_stale_or_missing_reference_is_noticed(tmp_path):
+    (tmp_path / "cli.md").write_text("# Command line\n")
+    checked = check_references(tmp_path)
+    assert checked.returncode == 1
+    assert "out of date: sdk.md, cli.md, settings.md, mcp.md." in checked.stderr
+    assert (tmp_path / "cli.md").read_text() == "# Command line\n"
 
 
 def test_the_extras_that_readers_are_told_to_install_exist():

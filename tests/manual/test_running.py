@@ -1,4 +1,4 @@
-"""The blocks of the pages on the five ways in, and on commands, files, children, insight and the pool."""
+"""The blocks of the pages on the five interfaces, and on commands, files, children, monitoring and the pool."""
 
 import gzip
 import hashlib
@@ -63,7 +63,7 @@ def test_the_sdk(reader, capsys):
     box = Sandbox.create("demo")
     box.write_many({"log.txt": "not found\nfound\nnot found\n", "app/Makefile": MAKEFILE})
     (reader.folder / "data.csv.gz").write_bytes(gzip.compress(b"1,2\n"))
-    left = reader.python(snippet("how-to/python.md", "commands"), box=box)
+    left = reader.python(snippet("how-to/python.md", "commands"), sandbox=box)
     assert (left["result"].stdout, capsys.readouterr().out.strip()) == ("2\n", "built with clang")
     assert (box.read("data.csv"), left["job"].name) == ("1,2\n", "web")
     wait_for_port(box, 8000)
@@ -109,7 +109,7 @@ def test_transfers(reader):
     box.write_many({"log.txt": "".join(f"{n}\n" for n in range(1, 200)), "results/score": "9", "model.bin": b"\xff\0"})
     for name in ("../data/from-home", "data/from-here", "src/main.py"):
         reader.write(name, name)
-    reader.python(block := snippet("how-to/transfers.md", "python"), box=box)
+    reader.python(block := snippet("how-to/transfers.md", "python"), sandbox=box)
     assert eval(block.splitlines()[1]).split() == [str(n) for n in range(101, 121)]
     assert sh(box, "python src/app.py; cat data/from-home app/main.py") == "hi\n../data/from-homesrc/main.py"
     assert (reader.folder / "out/score").read_text() == "9"
@@ -142,7 +142,7 @@ def test_children(reader):
     assert "room for 3 more at once" in notebook.ok("%sandbox children").stdout
 
 
-def test_insight(reader, capsys):
+def test_monitoring(reader, capsys):
     reader.settings(snippet("how-to/monitoring.md", "quota"))
     box = Sandbox.create("demo", workspace=reader.folder)
     health, usage, follow = snippet("how-to/monitoring.md", "commands").splitlines()
@@ -152,7 +152,7 @@ def test_insight(reader, capsys):
             box.exec(["python", "-c", f"import urllib.request as r; r.urlopen('http://{host}')"])
             assert json.loads(output.readline())["details"]["host"] == host
 
-    reader.python(snippet("how-to/monitoring.md", "python"), box=box, Sandbox=Sandbox)
+    reader.python(snippet("how-to/monitoring.md", "python"), sandbox=box, Sandbox=Sandbox)
     memory, quotas = capsys.readouterr().out.splitlines()
     assert int(memory) > 1 << 20 and "memory_hours" in quotas
     assert {quota.name: (quota.limit, quota.period) for quota in Sandbox.usage().quotas} == {
@@ -175,6 +175,12 @@ def test_the_events_of_a_folder_need_no_sandbox(reader):
         found = reader.world.json("events", where, "--kind", "created")["events"]
         assert [event["name"] for event in found] == ["one", "two"]
     assert "Give a sandbox, or --folder" in reader.world.cli("events", status=2).stderr
+
+
+def test_the_python_references_example(reader, capsys):
+    reader.python(snippet("reference/sdk.md", "Sandbox"), Sandbox=Sandbox)
+    assert capsys.readouterr().out.startswith("Python 3.")
+    assert Sandbox.list() == []
 
 
 def test_the_pool(reader):

@@ -1,4 +1,4 @@
-"""The README's examples, and those of the pages on settings, presets and limits."""
+"""The first examples that a reader meets, and those of the pages on settings, presets and limits."""
 
 import os
 
@@ -15,10 +15,10 @@ def fetch(box, url, headers="{}"):
     return box.exec(["python", "-c", f"{FETCH}\nprint(fetch({url!r}, {headers}))"]).stdout.strip()
 
 
-def test_the_readmes_notebook_and_script(reader, capsys):
+def test_the_everyday_magics_and_the_readmes_script(reader, capsys):
     reader.index.publish("humanize")
     kernel = reader.notebook()
-    said = [kernel.ok(line) for line in snippet("../README.md", "magics").splitlines()]
+    said = [kernel.ok(line) for line in snippet("reference/magics.md", "everyday").splitlines()]
     assert kernel.value("humanize.__file__", "import humanize").startswith("/sandbox/env/")
     assert ("total" in said[1].stdout, "index.test" in said[3].stdout + said[3].table) == (True, True)
     assert [snapshot.name for snapshot in Sandbox.snapshot_list()] == ["ml"]
@@ -26,9 +26,9 @@ def test_the_readmes_notebook_and_script(reader, capsys):
     assert capsys.readouterr().out.strip() == "42"
 
 
-def test_the_readmes_settings(reader, monkeypatch):
+def test_the_quickstarts_settings(reader, monkeypatch):
     api = reader.internet.api("api.example.org:443", "data.example.org:443", "other.example.org:443")
-    reader.settings(snippet("../README.md", "settings"))
+    reader.settings(snippet("quickstart.md", "settings"))
     monkeypatch.setitem(os.environ, "API_KEY", "the-real-key")
     with Sandbox.create() as box:
         assert [fetch(box, f"https://{name}.example.org")[:6] for name in ("data", "other")] == ["hello", "failed"]

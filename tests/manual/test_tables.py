@@ -1,4 +1,4 @@
-"""The tables of reference name all that the product has, and nothing else."""
+"""The manual's tables list everything that the product has, and nothing else."""
 
 import ast
 import fnmatch
@@ -10,20 +10,21 @@ import subprocess
 import click
 import pytest
 
+import sandbox_kernel
 from jupyter_ext.rest.errors import status_of
 from jupyter_ext.rest.routes import routes
 from sandbox_kernel import SandboxError, cli
-from sandbox_kernel.api import telemetry as insight
+from sandbox_kernel.api import telemetry
 from sandbox_kernel.api.operations import grammar, offered
 from sandbox_kernel.magics import syntax
 from sandbox_kernel.mcp import toolsets
-from sandbox_kernel.policy import regions, schema, secrets, spawn
+from sandbox_kernel.policy import regions, schema, secrets, shared_gateway, spawn
 from sandbox_kernel.store import metrics
 from tests.support.snippets import DOCS, prose
 
 
 def rows(page, *heading):
-    """Of every table whose heading begins with these cells."""
+    """Return the rows of every table whose heading begins with these cells."""
     found = []
     for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE):
         first, _, *rest = ([cell.strip() for cell in line[1:-1].split("|")] for line in table.splitlines())
@@ -33,7 +34,7 @@ def rows(page, *heading):
 
 
 def names(text):
-    """What is set as code, outside brackets."""
+    """Return the code spans of a text, except those in brackets."""
     return re.findall(r"`([^`]+)`", re.sub(r" \(.*?\)", "", text))
 
 
@@ -46,8 +47,13 @@ def paragraph(page, beginning):
     return found.replace("\n", " ")
 
 
+def sections(page):
+    """Return the text under each third-level heading of a page, by heading."""
+    return dict(re.findall(r"^### (.+?)\n(.*?)(?=^#|\Z)", prose(page), re.MULTILINE | re.DOTALL))
+
+
 def commands(command=cli._top, words=()):
-    """Every one, by its words."""
+    """Return every command of the command line, by its words."""
     if not isinstance(command, click.Group):
         return {" ".join(words): command}
     context = click.Context(command)
@@ -60,15 +66,15 @@ def options(command):
 
 
 def covered(written, known):
-    """The commands that these stand for, as a group does for all of its own."""
+    """Return the commands that these names cover. A group's name covers all its subcommands."""
     found = {name: {one for one in known if f"{one} ".startswith(f"{name} ")} for name in written}
     assert [name for name in found if not found[name]] == []
     return set().union(*found.values())
 
 
 def operations():
-    """With the stars around each."""
-    entries = (entry for row in rows("how-to/sandboxes.md", "Area", "Operations") for entry in row[1].split(", "))
+    """Return the documented operations, each with its emphasis: 2 for bold, 1 for italics, and 0 for none."""
+    entries = (entry for row in rows("reference/operations.md", "Area", "Operations") for entry in row[1].split(", "))
     return {entry.strip("*"): entry.count("*") // 2 for entry in entries}
 
 
@@ -93,7 +99,7 @@ def test_operations_and_who_may_call_them():
 
 
 def test_magics():
-    not_magics = names(paragraph("how-to/sandboxes.md", "`shell`"))
+    not_magics = names(paragraph("reference/operations.md", "`shell`"))
     assert operations().keys() - not_magics == {" ".join(op.words) for op in offered("magic")}
     for words in not_magics:
         with pytest.raises(SandboxError, match=f"Run `jupyter sandbox {words}` in a terminal"):
@@ -101,7 +107,8 @@ def test_magics():
 
 
 def test_commands_and_their_options():
-    known, listed = commands(), set(operations())
+    known = commands()
+    listed = set(operations())
     for usage, does in rows("how-to/command-line.md", "Command", "Does"):
         own = covered({re.split(r" [A-Z[]", name)[0] for name in names(usage) if name[0].islower()}, known)
         mentioned = {name.split()[0] for name in names(does) if name.startswith("-")}
@@ -110,8 +117,25 @@ def test_commands_and_their_options():
     assert listed == known.keys()
 
 
+def test_the_command_line_reference_has_every_command_and_option():
+    described = sections("reference/cli.md")
+    for name, command in commands().items():
+        shown = (
+            parameter for parameter in command.params if isinstance(parameter, click.Option) and not parameter.hidden
+        )
+        assert [option for each in shown for option in each.opts if option not in described[name]] == [], name
+
+
+def test_the_python_reference_has_every_method_and_type():
+    described = {title.rpartition(".")[2] for title in sections("reference/sdk.md")}
+    methods = {name for name in dir(sandbox_kernel.Sandbox) if not name.startswith("_")}
+    types = set(sandbox_kernel.__all__) - {"Sandbox", "AsyncSandbox", "SandboxError", "__version__"}
+    assert described == methods | types
+
+
 def test_commands_without_json():
-    known, said = commands(), names(paragraph("how-to/command-line.md", "`--json`").partition("All but")[2])
+    known = commands()
+    said = names(paragraph("how-to/command-line.md", "`--json`").partition("except")[2])
     assert covered(said, known) == {name for name, command in known.items() if "--json" not in options(command)}
 
 
@@ -122,13 +146,14 @@ def test_mcps_options():
 def test_mcps_tools():
     always = toolsets.tools_for(has_roots=True)
     listed = {
-        (names(toolset)[0], f"sandbox_{name}", column == 0)
-        for toolset, *columns in rows("how-to/mcp.md", "Toolset")
+        (names(toolset)[0], name, column == 0)
+        for toolset, *columns in rows("reference/mcp.md", "Toolset")
         for column, cell in enumerate(columns)
         for name in names(cell)
     }
     every = toolsets.tools_for(["all"])
     assert listed == {(toolsets.toolset_of(op), name, name in always) for name, op in every.items()}
+    assert sections("reference/mcp.md").keys() == every.keys()
 
 
 def test_routes():
@@ -149,14 +174,15 @@ def source():
 
 
 def test_error_reasons():
-    """Some reach SandboxError through a variable, so of a listed one it asks only that the source spell it."""
-    listed, raised = first_column("reference/errors.md", "Reason"), set()
+    """Some reasons reach SandboxError through a variable, so a listed reason need only appear in the source."""
+    listed = first_column("reference/errors.md", "Reason")
+    raised = set()
     for node in source():
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "SandboxError" and node.args:
             raised.add(node.args[0].value if isinstance(node.args[0], ast.Constant) else None)
     assert raised - listed == {None}
     assert listed - {node.value for node in source() if isinstance(node, ast.Constant)} == set()
-    assert first_column("how-to/transfers.md", "Reason") <= listed
+    assert first_column("reference/file-operations.md", "Reason") <= listed
 
 
 def test_statuses_of_errors():
@@ -169,33 +195,26 @@ def test_statuses_of_errors():
 
 
 def test_settings():
-    sections = schema.SECTIONS | {"regions": {"NAME": None}}
-    expected = {*schema.PROFILE, *(f"{section}.{key}" for section, keys in sections.items() for key in keys)}
-    listed = set()
-    for cell, *_, meaning in rows("how-to/settings.md", "Key"):
-        section = (keys := names(cell))[0].partition(".")[0]
-        if keys == ["quota"]:
-            keys = [f".{key}" for key in names(meaning)]
-        elif keys == ["kubernetes"]:
-            keys = [f".{key}" for key in first_column("admin/kubernetes.md", "Key")]
-        listed |= {section + key if key.startswith(".") else key for key in keys}
-    assert listed == expected
+    expected = {
+        "profiles.NAME": schema.PROFILE,
+        "profiles.NAME.secrets.NAME": secrets.KEYS,
+        "profiles.NAME.spawn": spawn.KEYS,
+        "regions.NAME": regions.REGION_KEYS,
+        **schema.SECTIONS,
+        **shared_gateway.REFERENCE,
+    }
+    _, *parts = re.split(r"These keys go under `\[(.+?)\]`", prose("reference/settings.md"))
+    listed = {
+        table: re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)
+        for table, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+    assert listed == {table: list(keys) for table, keys in expected.items()}
 
 
-@pytest.mark.parametrize(
-    ("page", "heading", "expected"),
-    [
-        ("how-to/children.md", "Key", set(spawn.KEYS)),
-        ("how-to/secrets.md", "Key", {*secrets.SCOPE_KEYS, *secrets._SOURCES}),
-        (
-            "how-to/regions.md",
-            "Key",
-            regions.REGION_KEYS.keys() | {"node_selector", "[kubernetes]"},
-        ),
-        ("how-to/monitoring.md", "Kind", set(insight.KINDS)),
-        ("how-to/monitoring.md", "Metric", {*(f"{name}_total" for name in metrics.COUNTERS), *metrics.GAUGES}),
-    ],
-    ids=["spawn", "secrets", "regions", "events", "metrics"],
-)
-def test_smaller_tables(page, heading, expected):
-    assert first_column(page, heading) == expected
+def test_event_kinds():
+    assert first_column("reference/events.md", "Kind") == set(telemetry.KINDS)
+
+
+def test_metrics():
+    expected = {*(f"{name}_total" for name in metrics.COUNTERS), *metrics.GAUGES}
+    assert first_column("reference/monitoring.md", "Metric") == expected

@@ -230,10 +230,10 @@ def test_unprotect_shows_a_file_but_not_for_the_sake_of_a_hook_around_it():
 
 
 def test_the_manual_lists_each_well_known_key_with_its_hosts():
-    page = (Path(__file__).parents[2] / "docs/how-to/secrets.md").read_text()
-    table = page.partition("### Well-known keys")[2].partition("\n## ")[0]
+    page = (Path(__file__).parents[2] / "docs/reference/credentials.md").read_text()
+    table = page.partition("## Well-known keys")[2].partition("\n## ")[0]
     rows = [
-        [re.findall("`(.+?)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines() if "`" in line
+        [re.findall("`(.+?)`", cell) for cell in line.split("|")[1:3]] for line in table.splitlines() if "| `" in line
     ]
     listed = {name: [f"{host}:443" for host in hosts] for names, hosts in rows for name in names}
     assert listed == {name: list(map(str, known_scope(name).hosts)) for name in KNOWN_SCOPES}
