@@ -23,7 +23,7 @@ from .network.network import Network
 from .sandbox.replacement import Replacement
 from .sandbox.sandbox import Sandbox
 
-_PULSE = 1
+_PROBE_INTERVAL = 1
 
 
 class InputStream:
@@ -60,7 +60,7 @@ class InputStream:
         """A hang-up lies behind all the input that waits, so meanwhile only an empty event that fails can show it."""
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PULSE):
+                async with asyncio.timeout(_PROBE_INTERVAL):
                     return await self._records.put(record)
             await self._emit(Event())
 
@@ -85,7 +85,7 @@ class Client:
     """One connection."""
 
     principal: Principal
-    terms: AgentGrant | None = None
+    grant: AgentGrant | None = None
     """An agent's."""
     tied: list[Sandbox] = field(default_factory=list)
     """The sandboxes that end with it."""
@@ -127,9 +127,9 @@ class Call:
         """Blocks. With no link in it. Refuses one that leads through a guest's link, or out of an agent's roots."""
         if not os.path.isabs(path):
             raise SandboxError("bad_request", printable(f"{path} is not a full path."), "Begin it with /.")
-        real, terms = resolve(path, self.gateway.write_history), self.client.terms
-        if terms and not any(within(real, root) for root in terms.roots):
-            hint = f"Its roots are: {', '.join(terms.roots) or 'none'}. The user names them with --root at launch."
+        real, grant = resolve(path, self.gateway.write_history), self.client.grant
+        if grant and not any(within(real, root) for root in grant.roots):
+            hint = f"Its roots are: {', '.join(grant.roots) or 'none'}. The user names them with --root at launch."
             raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
         return real
 

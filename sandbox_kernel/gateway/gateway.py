@@ -188,7 +188,7 @@ class Gateway:
             sandbox.notices.show(notice)
         is_warm = warm_box is not None and box.connection is warm_box.box.connection
         if may_be_warm:
-            self.pool.note(request, is_warm, bool(box.plan.settings.pool))
+            self.pool.record_start(request, is_warm, bool(box.plan.settings.pool))
         sandbox.record("created", by=by.label, profile=request.profile, warm=is_warm)
         return sandbox
 

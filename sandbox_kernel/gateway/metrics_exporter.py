@@ -32,7 +32,7 @@ class MetricsExporter:
         await self._write({})
 
     async def _present(self) -> Samples:
-        pool, gauges = await self._gateway.pool.described(), Counter({("gateways", ""): 1})
+        pool, gauges = await self._gateway.pool.describe(), Counter({("gateways", ""): 1})
         gauges.update({("pool_spares", "box"): pool.warm, ("pool_spares", "kernel"): pool.kernels})
         gauges["pool_memory_bytes", ""] = pool.memory
         gauges.update(("sandboxes", sandbox.status) for sandbox in self._gateway.live_sandboxes)

@@ -30,7 +30,7 @@ from .sandbox.notices import ABOUT_CODE, WORKSPACE_SYNC
 from .sandbox.sandbox import Sandbox
 
 _MAX_SYNC_NOTICES = 20
-_HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])
+_RESPONSE_HEAD = h11.Response(status_code=200, headers=[("Content-Type", "application/jsonl")])
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +41,14 @@ async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principa
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body, given = (
+                body, input_stream = (
                     await peer.body(MAX_REQUEST_BYTES),
                     InputStream(peer, lambda event: _send(peer, _line(event))),
                 )
-                await run_until(_answer(gateway, peer, client, given, request, body), given.until_hang_up())
-                if given.is_open or not peer.next_cycle():
+                await run_until(
+                    _answer(gateway, peer, client, input_stream, request, body), input_stream.until_hang_up()
+                )
+                if input_stream.is_open or not peer.next_cycle():
                     break
     finally:
         await asyncio.gather(*map(gateway.abandon, client.tied))
@@ -58,11 +60,11 @@ def _line(value: object) -> h11.Data:
 
 async def _send(peer: HttpPeer, *events: h11.Event) -> None:
     """The head goes with the first line, so that a quick call wakes its caller once."""
-    await peer.send(*([_HEAD] if peer.state.our_state is h11.SEND_RESPONSE else []), *events)
+    await peer.send(*([_RESPONSE_HEAD] if peer.state.our_state is h11.SEND_RESPONSE else []), *events)
 
 
 async def _answer(
-    gateway: Gateway, peer: HttpPeer, client: Client, given: InputStream, head: h11.Request, body: bytes | None
+    gateway: Gateway, peer: HttpPeer, client: Client, input_stream: InputStream, head: h11.Request, body: bytes | None
 ) -> None:
     async def emit(event: Event) -> None:
         await _send(peer, _line(event))
@@ -79,7 +81,7 @@ async def _answer(
             sandbox = sandbox or addressed  # a guest's refusal goes on its own record
             _check_target(gateway, client.principal, name, request, addressed)
             sandbox = addressed
-        call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, given)
+        call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, input_stream)
         if client.principal.role is Role.USER and (folder := getattr(request, "folder", None)):
             await asyncio.to_thread(lambda: known_folders(gateway.places).follow(os.path.realpath(folder)))
         last = _line({"result": await _handle(call, name, request)})
@@ -87,13 +89,13 @@ async def _answer(
         log.debug("%r failed with %s: %r", head.target[:100], error.reason, error.message)
         if error.reason == "forbidden":
             gateway.telemetry.record_refusal(client.principal, sandbox, error.message)
-        last = _failure(error)
+        last = _error_line(error)
     except (BrokenPipeError, ConnectionResetError):
         raise
     except Exception as error:
         log.exception("An operation failed")
         hint = "`jupyter sandbox gateway logs` shows the details."
-        last = _failure(SandboxError("internal", f"The gateway failed: {error!r}", hint))
+        last = _error_line(SandboxError("internal", f"The gateway failed: {error!r}", hint))
     finally:
         if reports:
             await asyncio.sleep(0)
@@ -167,5 +169,5 @@ def _check_target(
         raise still_starting()
 
 
-def _failure(error: SandboxError) -> h11.Data:
+def _error_line(error: SandboxError) -> h11.Data:
     return _line({"error": {key: wellformed(text) for key, text in error.to_json().items()}})

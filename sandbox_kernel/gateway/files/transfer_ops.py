@@ -105,7 +105,7 @@ async def _stop(call: Call, sync: FolderMirror) -> None:
 async def _bounds(call: Call, files: GuestFiles, path: str) -> AllowedPaths:
     top, roots = (
         await asyncio.to_thread(call.host_path, unescape_path(path)),
-        call.client.terms and call.client.terms.roots,
+        call.client.grant and call.client.grant.roots,
     )
     return await asyncio.to_thread(AllowedPaths, top, roots or (), files.plan, call.gateway.write_history)
 

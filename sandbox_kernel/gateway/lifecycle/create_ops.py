@@ -1,4 +1,4 @@
-"""Creating a sandbox, within the ceiling and an agent's terms."""
+"""Creating a sandbox, within the ceiling and an agent's grant."""
 
 import asyncio
 import time
@@ -40,21 +40,21 @@ _KEYS = ("region", "image", "memory", "cpus", "allow_net", "snapshot", "volumes"
 
 
 async def create(call: Call, request: CreateSandbox) -> Status:
-    if terms := call.client.terms:
-        request = await asyncio.to_thread(_within_terms, call, request, terms)
+    if grant := call.client.grant:
+        request = await asyncio.to_thread(_within_grant, call, request, grant)
     keys = {key: value for key in (*_KEYS, "env") if (value := getattr(request, key)) not in (None, {})}
     request.overrides = request.overrides | keys
 
     async def set_up(inner: Call) -> None:
         plan, base = inner.sandbox.plan, inner.sandbox.layer.base
         network.refuse_beyond_ceiling(inner.sandbox.feature(Network))
-        if terms and plan and plan.workspace.shared:  # it may stand in for an unsafe folder
+        if grant and plan and plan.workspace.shared:  # it may stand in for an unsafe folder
             await asyncio.to_thread(call.host_path, plan.workspace.path)
-        if terms and base and request.snapshot:
+        if grant and base and request.snapshot:
             snapshots.check_lock(inner, base)
-        if terms and terms.allow_net and request.allow_net is None:
-            await network.allow(inner, n.AllowRules(rules=terms.allow_net))
-        for name, secret in (terms or request).secrets.items():
+        if grant and grant.allow_net and request.allow_net is None:
+            await network.allow(inner, n.AllowRules(rules=grant.allow_net))
+        for name, secret in (grant or request).secrets.items():
             await secret_ops.set_one(inner, n.SetSecret(name=name, **msgspec.structs.asdict(secret)))
 
     return await start(call, request, set_up=set_up)
@@ -103,7 +103,7 @@ async def check(call: Call, request: CreateSandbox) -> float | None:
         raise SandboxError("name_taken", "The name 'default' is kept for each caller's own.", "Pick another name.")
     settings = await asyncio.to_thread(_settings, call, request, request.overrides)
     lifetime = _lifetime(request.lifetime, settings)
-    _check_room(call, request, settings)
+    _check_count(call, request, settings)
     return lifetime
 
 
@@ -124,7 +124,7 @@ def _lifetime(text: str, settings: Settings) -> float | None:
     return seconds
 
 
-def _check_room(call: Call, request: CreateSandbox, settings: Settings) -> None:
+def _check_count(call: Call, request: CreateSandbox, settings: Settings) -> None:
     """By default a notebook is never turned away."""
     most, live = settings.max_sandboxes, call.gateway.live_sandboxes
     if most is None and not request.kernel_id:
@@ -134,16 +134,16 @@ def _check_room(call: Call, request: CreateSandbox, settings: Settings) -> None:
         raise SandboxError("too_many", f"{most} sandboxes are running, which is the limit.", hint)
 
 
-def _within_terms(call: Call, request: CreateSandbox, terms: AgentGrant) -> CreateSandbox:
+def _within_grant(call: Call, request: CreateSandbox, grant: AgentGrant) -> CreateSandbox:
     """An agent may ask for less than its profile gives, and never for more."""
 
     def refuse(what: str) -> SandboxError:
         return SandboxError("forbidden", f"An agent may not {what}.", "The user chooses that when launching it.")
 
     for key in (*NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
-        if getattr(request, key) not in ((DEFAULT_PROFILE, terms.profile) if key == "profile" else (None, [], {})):
+        if getattr(request, key) not in ((DEFAULT_PROFILE, grant.profile) if key == "profile" else (None, [], {})):
             raise refuse(f"choose `{key}`")
-    request = msgspec.structs.replace(request, profile=terms.profile)
+    request = msgspec.structs.replace(request, profile=grant.profile)
     asked = {key: value for key in ("memory", "cpus") if (value := getattr(request, key)) is not None}
     given, wanted = (planning.box_limits(_settings(call, request, overrides)) for overrides in ({}, asked))
     if wanted.memory > given.memory or wanted.cpus > given.cpus:

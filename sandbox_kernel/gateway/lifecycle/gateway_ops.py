@@ -53,15 +53,15 @@ async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
     checks = [DoctorCheck(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     for engine in () if settings.profile.region else call.gateway.engines.names_to_check(settings.profile.engine):
-        checks.append(check := await _try(call, request, engine, {"engine": engine}))
+        checks.append(check := await _try_box(call, request, engine, {"engine": engine}))
         ok |= check.ok and settings.profile.engine in ("auto", engine)
     for region in settings.regions:
-        checks.append(check := await _try(call, request, f"region {region}", {"region": region}))
+        checks.append(check := await _try_box(call, request, f"region {region}", {"region": region}))
         ok |= check.ok and settings.profile.region == region
     return Diagnosis(ok, [*checks, *stores])
 
 
-async def _try(call: Call, request: Diagnose, name: str, keys: dict[str, str]) -> DoctorCheck:
+async def _try_box(call: Call, request: Diagnose, name: str, keys: dict[str, str]) -> DoctorCheck:
     with tempfile.TemporaryDirectory() as folder:
         create = CreateSandbox(
             caller=request.caller,
@@ -105,7 +105,7 @@ async def narrow(call: Call, request: AgentGrant) -> m.Nothing:
     argument("agent's name", values.name, request.agent)
     request.roots = [await asyncio.to_thread(call.host_path, root) for root in request.roots]
     call.client.principal = Principal(Role.AGENT, call.principal.owner, agent=request.agent)
-    call.client.terms = request
+    call.client.grant = request
     return m.Nothing()
 
 

@@ -45,9 +45,9 @@ from ..workspace_sync.scheduler import WorkspaceSync
 from . import restart
 from .lifetime import Lifetime, is_workspace_kept
 
-_STARTING = 60
+_START_ALLOWANCE = 60
 """A lifetime is counted from when the box is up, and `created` from before."""
-_SLACK = 0.5
+_CHILD_ALLOWANCE = 0.5
 
 
 async def reconfigure(call: Call, request: Reconfigure) -> Status:
@@ -76,11 +76,11 @@ async def extend(call: Call, request: ExtendLifetime) -> Status:
             raise too_long(sandbox.plan.settings)
         sandbox.activity.postpone(deadline + more)
         return describe(sandbox)
-    if lifetime.hard_deadline + more - sandbox.created > sandbox.plan.settings.max_lifetime + _STARTING:
+    if lifetime.hard_deadline + more - sandbox.created > sandbox.plan.settings.max_lifetime + _START_ALLOWANCE:
         raise too_long(sandbox.plan.settings)
     if reservation := call.gateway.tree.reservations.get(sandbox):
         longest = policy.lifetime if (policy := tree.policy_of(sandbox)) else 0
-        if lifetime.hard_deadline + more - (reservation.began or 0) > longest + _SLACK:
+        if lifetime.hard_deadline + more - (reservation.began or 0) > longest + _CHILD_ALLOWANCE:
             hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
             raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
     lifetime.end_after(lifetime.hard_deadline + more - time.time())
@@ -88,7 +88,7 @@ async def extend(call: Call, request: ExtendLifetime) -> Status:
 
 
 async def reset(call: Call, request: ResetSandbox) -> Status:
-    storage, wiped = call.sandbox.layers, _to_wipe(call, request)
+    storage, wiped = call.sandbox.layers, _folders_to_wipe(call, request)
     image = request.image and argument("image", values.image, request.image)
     if image and call.principal.role is not Role.USER:
         hint = "Run `jupyter sandbox reset --image` in a terminal."
@@ -118,11 +118,11 @@ async def reset(call: Call, request: ResetSandbox) -> Status:
 
 async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:
     if call.addressed is None:
-        await asyncio.to_thread(_wipe_kept, call, request.sandbox or "")
+        await asyncio.to_thread(_wipe_kept_workspace, call, request.sandbox or "")
         return DestroyResult(["It had ended already. Its workspace has now gone too."])
     if call.principal.agent not in (None, call.sandbox.identity.agent) and not call.sandbox.parent:
         raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
-    wiped = _to_wipe(call, request) if request.wipe else []
+    wiped = _folders_to_wipe(call, request) if request.wipe else []
     await call.gateway.destroy(call.sandbox, wipe=bool(wiped))
     for folder in wiped:
         await asyncio.to_thread(remove_tree, folder)
@@ -154,7 +154,7 @@ def too_long(settings: Settings) -> SandboxError:
     )
 
 
-def _wipe_kept(call: Call, name: str) -> None:
+def _wipe_kept_workspace(call: Call, name: str) -> None:
     """An agent's is NAME@AGENT."""
     kept = {folder.name: folder for folder in call.gateway.places.state.glob("workspaces/*")}
     if name not in kept:
@@ -166,7 +166,7 @@ def _wipe_kept(call: Call, name: str) -> None:
     remove_tree(kept[name])
 
 
-def _to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
+def _folders_to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
     plan, principal = call.sandbox.require_plan(), call.principal
     if not request.wipe:
         return []

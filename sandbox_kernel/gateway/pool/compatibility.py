@@ -9,27 +9,27 @@ from ...planning import Plan, etc, settings_stamps
 from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
 
-_SETTLED_LATER = ("home_links", "holders", "is_spare")
+_DIFFERENT_WHEN_WARM = ("home_links", "holders", "is_spare")
 
 
 def has_fresh_layer(profile: Profile) -> bool:
-    """Say whether a spare can serve a profile. A snapshot or a volume as the layer is too unlike an empty one."""
+    """Say whether a warm can serve a profile. A snapshot or a volume as the layer is too unlike an empty one."""
     return not (profile.snapshot or any(volume.target == LAYER for volume in profile.volumes))
 
 
-def missing_mounts(spare: Plan, plan: Plan) -> list[Mount | Mask] | None:
+def missing_mounts(warm: Plan, plan: Plan) -> list[Mount | Mask] | None:
     """What must be attached for the box to show just what `plan` does, or None if nothing would do."""
-    if _fixed(spare) != _fixed(plan):
+    if _fixed_parts(warm) != _fixed_parts(plan):
         return None
-    has, wanted = spare.box.spec.layout(), plan.box.spec.layout()
-    added = [item for item in wanted if item not in has]
+    present, wanted = warm.box.spec.layout(), plan.box.spec.layout()
+    added = [item for item in wanted if item not in present]
     tops = [item.target for item in added if isinstance(item, Mount)]
 
     def is_covered(item: Mount | Mask) -> bool:
         return any(within(item.target, top) for top in tops)
 
     # What lies under a new mount no longer shows, be it wanted or not: a project's own environment, for one.
-    if not all(map(is_covered, (*added, *(item for item in has if item not in wanted)))):
+    if not all(map(is_covered, (*added, *(item for item in present if item not in wanted)))):
         return None
     return list(filter(is_covered, wanted))
 
@@ -42,7 +42,7 @@ def with_layer(plan: Plan, layer: Path) -> Plan:
 
 
 def host_state(plan: Plan) -> list[object]:
-    """Blocks. It changes with the settings, the host's packages, and what the box has mounted or copied."""
+    """Blocks. It changes with the settings, the host's packages, and what the box present mounted or copied."""
     changing = (*(plan.box.bind["site_folders"] or ()), *etc.copied())
     sources = (mount.source for mount in plan.box.spec.mounts)
     return [
@@ -52,9 +52,9 @@ def host_state(plan: Plan) -> list[object]:
     ]
 
 
-def _fixed(plan: Plan) -> object:
+def _fixed_parts(plan: Plan) -> object:
     box = plan.box
-    bind = {key: value for key, value in box.bind.items() if key not in _SETTLED_LATER}
+    bind = {key: value for key, value in box.bind.items() if key not in _DIFFERENT_WHEN_WARM}
     return replace(box, spec=replace(box.spec, mounts=(), masks=()), bind=bind, inodes={})
 
 

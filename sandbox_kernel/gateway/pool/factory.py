@@ -1,4 +1,4 @@
-"""Starting a spare box, and removing one that was not used."""
+"""Starting a warm_box box, and removing one that was not used."""
 
 import contextlib
 import os
@@ -32,15 +32,15 @@ from ..sandbox.owner import ignore_progress
 from ..sandbox.planner import folders_for, new_id
 from . import compatibility
 from .warm_box import DeferredAcceptor, WarmBox
-from .warm_kernel import WarmKernel, can_wait
+from .warm_kernel import WarmKernel, can_prestart
 
 
-class CannotAttach(Exception):
+class CannotHotMount(Exception):
     """A box must be given its workspace as it starts."""
 
 
 class NotPoolable(Exception):
-    """No spare could serve such a request."""
+    """No warm_box could serve such a request."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class WarmBoxFactory:
         """Blocks."""
         return load_settings(request.caller, request.profile, request.overrides, GuestWriteHistory(self.store))[0]
 
-    async def make(self, request: CreateSandbox, profile: Profile, attaches: bool) -> WarmBox:
+    async def make(self, request: CreateSandbox, profile: Profile, hot_mounts: bool) -> WarmBox:
         """On an error or on cancellation, nothing is left."""
-        if not compatibility.has_fresh_layer(profile) or not (attaches or _can_mount_early(request, profile)):
+        if not compatibility.has_fresh_layer(profile) or not (hot_mounts or _can_mount_early(request, profile)):
             raise NotPoolable
         id = new_id()
         logs.current_sandbox.set(id)
@@ -66,25 +66,25 @@ class WarmBoxFactory:
             await to_thread_uncancellable(
                 self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.host.gateway_id
             )
-            storage = LayerStore(self.snapshot_store, own_folder(self.places, id), ("", id, ""), None)
-            plan = await to_thread_uncancellable(self._plan, id, request, storage, attaches)
+            layers = LayerStore(self.snapshot_store, own_folder(self.places, id), ("", id, ""), None)
+            plan = await to_thread_uncancellable(self._plan, id, request, layers, hot_mounts)
             undo.callback(plan.close)
-            spare = await self._boot(id, plan, storage, attaches, undo)
-            spare.limit_disk()
-            if can_wait(plan):
-                spare.kernel = await _kernel(spare.box.connection, plan)
+            warm_box = await self._boot(id, plan, layers, hot_mounts, undo)
+            warm_box.limit_disk()
+            if can_prestart(plan):
+                warm_box.kernel = await _start_kernel(warm_box.box.connection, plan)
             undo.pop_all()
-        return spare
+        return warm_box
 
-    async def discard(self, spare: WarmBox) -> None:
-        await spare.stop()
-        await spare.booter.release_volumes()
-        await self._remove(spare.id)
+    async def discard(self, warm_box: WarmBox) -> None:
+        await warm_box.stop()
+        await warm_box.booter.release_volumes()
+        await self._remove(warm_box.id)
 
-    def _plan(self, id: str, request: CreateSandbox, storage: LayerStore, attaches: bool) -> Plan:
-        overrides: dict[str, object] = request.overrides | ({"mounts": [], "volumes": {}} if attaches else {})
+    def _plan(self, id: str, request: CreateSandbox, layers: LayerStore, hot_mounts: bool) -> Plan:
+        overrides: dict[str, object] = request.overrides | ({"mounts": [], "volumes": {}} if hot_mounts else {})
         request = msgspec.structs.replace(
-            request, overrides=overrides, workspace=None if attaches else request.workspace
+            request, overrides=overrides, workspace=None if hot_mounts else request.workspace
         )
         folders = folders_for(self.places, self.host.folder, id, None)
         folders.runtime.mkdir()
@@ -95,45 +95,45 @@ class WarmBoxFactory:
             self.store,
             self.host.engines,
             None,
-            _refuse,
-            lambda profile, *given: storage.provide(request, None, replace(profile, caches=(), keep=False), *given),
+            _refuse_review,
+            lambda profile, *given: layers.provide(request, None, replace(profile, caches=(), keep=False), *given),
             with_secrets=False,
         )
         box = replace(plan.box, bind={**plan.box.bind, "home_links": {}, "is_spare": True})
-        if attaches:
+        if hot_mounts:
             mounts = tuple(mount for mount in box.spec.mounts if mount not in plan.mount_plan.mounts)
             box = replace(box, spec=replace(box.spec, mounts=mounts), inodes={})
         return replace(plan, box=box)
 
     async def _boot(
-        self, id: str, plan: Plan, storage: LayerStore, attaches: bool, undo: contextlib.AsyncExitStack
+        self, id: str, plan: Plan, layers: LayerStore, hot_mounts: bool, undo: contextlib.AsyncExitStack
     ) -> WarmBox:
-        booter = Booter(self.host, id, storage, first_number=0)
+        booter = Booter(self.host, id, layers, first_number=0)
         engine: str | None = plan.box.engine
-        if attaches:
+        if hot_mounts:
             engine = self.host.engines.hot_mounting_engine(plan.box.engine, plan.box.spec, booter.context(plan))
-        if not storage.layer:
+        if not layers.layer:
             raise NotPoolable
         if engine is None:
-            raise CannotAttach
+            raise CannotHotMount
         acceptor = DeferredAcceptor()
         host_state: list[object] = []
         undo.push_async_callback(booter.release_volumes)
         try:
             box = await booter.boot(
                 replace(plan, box=replace(plan.box, engine=engine)),
-                storage.layer,
+                layers.layer,
                 acceptor,
                 ignore_progress,
                 before_start=lambda: host_state.extend(compatibility.host_state(plan)),
             )
         except EngineUnavailable:
-            raise CannotAttach if attaches else NotPoolable from None
+            raise CannotHotMount if hot_mounts else NotPoolable from None
         undo.push_async_callback(box.connection.stop)
         if host_state[0] != plan.network_stamps:  # the settings changed while it was being planned
             host_state.clear()
-        if attaches and not await to_thread_uncancellable(box.connection.box.prepare_hot_mount):
-            raise CannotAttach
+        if hot_mounts and not await to_thread_uncancellable(box.connection.box.prepare_hot_mount):
+            raise CannotHotMount
         authority = await to_thread_uncancellable(CertificateAuthority)
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
         sender = GuestConfigSender(box.connection)
@@ -145,7 +145,7 @@ class WarmBoxFactory:
             booter=booter,
             acceptor=acceptor,
             host_state=host_state,
-            hot_mounts=attaches,
+            hot_mounts=hot_mounts,
             authority=authority,
             placeholders=placeholders,
             config_sender=sender,
@@ -164,11 +164,11 @@ def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:
     return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
 
 
-def _refuse(folder: str) -> None:
+def _refuse_review(folder: str) -> None:
     raise NotPoolable
 
 
-async def _kernel(connection: AgentConnection, plan: Plan) -> WarmKernel | None:
+async def _start_kernel(connection: AgentConnection, plan: Plan) -> WarmKernel | None:
     """A box is worth having even without one."""
     kernel = WarmKernel(connection, plan)
     try:

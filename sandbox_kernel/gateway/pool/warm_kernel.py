@@ -18,30 +18,30 @@ from ..kernels.process import KernelProcess
 from ..kernels.result import ExecutionResult, execute_request
 from ..relay import Message
 
-_PATIENCE = 2
-_HARMLESS = "--HistoryManager.hist_file=:memory:"
+_CALL_TIMEOUT = 2
+_IN_MEMORY_HISTORY = "--HistoryManager.hist_file=:memory:"
 """nbclient passes this. Our history is in memory anyway."""
 _LAUNCHER = "ipykernel_launcher"
 _LEAST_MEMORY, _LEAST_PROCESSES = 1 << 30, 256
 
 
-def can_wait(plan: Plan, arguments: Sequence[str] = ()) -> bool:
+def can_prestart(plan: Plan, arguments: Sequence[str] = ()) -> bool:
     """Only plain ipykernel can. A wrapper, an option or `-m ipykernel` may act on the folder that it starts in."""
     argv, usual = plan.kernel.argv, python_kernel().argv
     if argv[0] != usual[0] or _LAUNCHER not in argv:
         return False
     at = argv.index(_LAUNCHER)
     is_python_plain = re.fullmatch(r"(-X ?\S+ |-[A-Zu]+ )*-m", " ".join(argv[1:at]))
-    return bool(is_python_plain) and {*argv[at:], *arguments} <= {*usual, _HARMLESS}
+    return bool(is_python_plain) and {*argv[at:], *arguments} <= {*usual, _IN_MEMORY_HISTORY}
 
 
 def is_affordable(connection: AgentConnection, settings: Settings) -> bool:
-    """A spare kernel counts against its box's limits, so tight ones are left to the sandbox's own code."""
+    """A mode kernel counts against its box's limits, so tight ones are left to the sandbox's own code."""
     is_roomy = connection.limits.memory >= _LEAST_MEMORY and connection.limits.processes >= _LEAST_PROCESSES
     return is_roomy and not any(quota.name in ("cpu", "memory_hours") for quota in settings.quota)
 
 
-class _Parked(msgspec.Struct):
+class _PrepareReport(msgspec.Struct):
     memory: int
     failures: dict[str, str]
 
@@ -51,33 +51,33 @@ class WarmKernel:
         self.memory = 0
         """By its own word."""
         self.notices: list[str] = []
-        self._launch, self._arguments = KernelProcess(connection, plan), arguments
-        self._made_of = _ingredients(connection, plan, arguments)
+        self._process, self._arguments = KernelProcess(connection, plan), arguments
+        self._inputs = _start_inputs(connection, plan, arguments)
 
     @property
     def is_alive(self) -> bool:
-        return self._launch.connection.alive and not self._launch.exited.done()
+        return self._process.connection.alive and not self._process.exited.done()
 
-    async def start(self, spare: PrestartMode) -> None:
+    async def start(self, mode: PrestartMode) -> None:
         """Raises SandboxError if it cannot, or may not. Close it then."""
-        launch, profile = self._launch, self._launch.plan.settings.profile
-        await launch.start(self._arguments, None, {}, spare)
-        said = await self._call(profile.start_timeout, "prepare", list(profile.preload))
+        process, profile = self._process, self._process.plan.settings.profile
+        await process.start(self._arguments, None, {}, mode)
+        output = await self._call(profile.start_timeout, "prepare", list(profile.preload))
         try:
-            parked = msgspec.json.decode((said or "").rstrip().rpartition("\n")[2], type=_Parked)
+            report = msgspec.json.decode((output or "").rstrip().rpartition("\n")[2], type=_PrepareReport)
         except (msgspec.DecodeError, RecursionError):
-            raise SandboxError("kernel_failed", "A spare kernel did not get ready.", "Check `preload`.") from None
-        self.memory = min(max(parked.memory, 1), launch.connection.limits.memory)
+            raise SandboxError("kernel_failed", "A mode kernel did not get ready.", "Check `preload`.") from None
+        self.memory = min(max(report.memory, 1), process.connection.limits.memory)
         self.notices = [
             f"`preload` in sandbox.toml names {name}, which cannot be imported ({printable(why, 200)})."
             for name in profile.preload
-            if (why := parked.failures.get(name))
+            if (why := report.failures.get(name))
         ]
 
     async def is_current(self, connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
         return (
             self.fits(connection, plan, arguments)
-            and await self._call(_PATIENCE, "check", plan.workspace.cwd) is not None
+            and await self._call(_CALL_TIMEOUT, "check", plan.workspace.cwd) is not None
         )
 
     async def adopt(
@@ -88,50 +88,50 @@ class WarmKernel:
             undo.callback(self.close)
             if (
                 not self.fits(connection, plan, arguments)
-                or await self._call(_PATIENCE, "adopt", plan.workspace.cwd, session) is None
+                or await self._call(_CALL_TIMEOUT, "adopt", plan.workspace.cwd, session) is None
             ):
                 return None
             undo.pop_all()
-        self._launch.plan = plan
-        return self._launch
+        self._process.plan = plan
+        return self._process
 
     def close(self) -> None:
-        self._launch.close()
+        self._process.close()
 
     def fits(self, connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> bool:
         return (
-            connection is self._launch.connection
+            connection is self._process.connection
             and self.is_alive
-            and _ingredients(connection, plan, arguments) == self._made_of
+            and _start_inputs(connection, plan, arguments) == self._inputs
         )
 
-    async def _call(self, patience: float, function: str, *arguments: object) -> str | None:
+    async def _call(self, timeout: float, function: str, *arguments: object) -> str | None:
         """Returns what it printed, or None if it failed."""
         module = f"__import__('{records.PACKAGE}.guest.kernel.warm_kernel', fromlist='*')"
-        request, outcome = execute_request(f"{module}.{function}(*{arguments!a})", silent=True), ExecutionResult()
+        request, result = execute_request(f"{module}.{function}(*{arguments!a})", silent=True), ExecutionResult()
 
-        async def hear(channel: str, message: Message) -> None:
+        async def on_message(channel: str, message: Message) -> None:
             if message.parent.get("msg_id") == request.header["msg_id"]:
-                outcome.add(message)
+                result.add(message)
 
-        kernel = self._launch.kernel
-        kernel.on_message = hear
-        self._launch.exited.add_done_callback(died := lambda _: outcome.fail("KernelDied", ""))
+        kernel = self._process.kernel
+        kernel.on_message = on_message
+        self._process.exited.add_done_callback(died := lambda _: result.fail("KernelDied", ""))
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await kernel.send("shell", request)
-                await outcome.is_over.wait()
+                await result.is_over.wait()
         except TimeoutError:
             return None
         finally:
-            self._launch.exited.remove_done_callback(died)
-        return None if outcome.error else outcome.streams["stdout"].text()
+            self._process.exited.remove_done_callback(died)
+        return None if result.error else result.streams["stdout"].text()
 
 
-def _ingredients(connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> object:
+def _start_inputs(connection: AgentConnection, plan: Plan, arguments: Sequence[str]) -> object:
     """Placeholders apart, which every kernel brings up to date before each cell."""
     variables = {
         name: value for name, value in connection.variables.items() if not value.startswith(PLACEHOLDER_PREFIX)
     }
-    given = [word for word in arguments if word != _HARMLESS]
+    given = [word for word in arguments if word != _IN_MEMORY_HISTORY]
     return plan.kernel, plan.env, plan.path, plan.settings.profile.preload, variables, given

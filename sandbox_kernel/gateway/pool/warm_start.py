@@ -17,7 +17,7 @@ from ..sandbox.feature import LAYER_EVENTS, Feature
 from ..sandbox.sandbox import Sandbox
 from .budget import WarmBudget
 from .warm_box import WarmBox
-from .warm_kernel import WarmKernel, can_wait, is_affordable
+from .warm_kernel import WarmKernel, can_prestart, is_affordable
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class WarmStart(Feature):
     async def _review(self, box: RunningBox, notebook: NotebookKernel) -> None:
         arguments = notebook.request.arguments
         settings = self._sandbox.settings
-        is_wanted = settings.pool and can_wait(box.plan, arguments) and is_affordable(box.connection, settings)
+        is_wanted = settings.pool and can_prestart(box.plan, arguments) and is_affordable(box.connection, settings)
         if self._kernel and is_wanted and await self._kernel.is_current(box.connection, box.plan, arguments):
             return
         self.drop()

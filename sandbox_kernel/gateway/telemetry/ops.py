@@ -81,7 +81,7 @@ async def info(call: Call, request: i.GetInfo) -> i.Info:
             "lifetime": settings.max_lifetime,
             "sandboxes": settings.max_sandboxes or create_ops.MAX_NAMED,
         },
-        pool=await call.gateway.pool.described(),
+        pool=await call.gateway.pool.describe(),
     )
 
 
@@ -108,7 +108,7 @@ async def usage(call: Call, request: i.GetUsage) -> i.Usage:
 
 
 async def _settings(call: Call, caller: m.Caller, profile: str) -> Settings:
-    profile = call.client.terms.profile if call.client.terms else profile
+    profile = call.client.grant.profile if call.client.grant else profile
     return (await asyncio.to_thread(load_settings, caller, profile, {}, call.gateway.write_history))[0]
 
 
