@@ -1,4 +1,4 @@
-"""What a handler is given."""
+"""What the handler of an operation is given: the call, its caller and its input."""
 
 import asyncio
 import contextlib
@@ -25,22 +25,29 @@ from .sandbox.sandbox import Sandbox
 
 _PROBE_INTERVAL = 1
 
+T = TypeVar("T")
+V = TypeVar("V")
+
 
 class InputStream:
+    """Reads a caller's connection while a call runs, to get its input and to notice a hang-up."""
+
     def __init__(self, peer: HttpPeer, emit: Callable[[Event], Awaitable[None]]) -> None:
         self.is_open = False
-        self._peer, self._emit = peer, emit
+        """True once a handler has asked for input. The connection then serves no further call."""
+        self._peer = peer
+        self._emit = emit
         self._records: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(4)
 
     async def records(self) -> AsyncIterator[tuple[int, bytes]]:
-        """Up to the caller's own end of input. One who hangs up sooner cancels the call instead."""
+        """Ask the caller for input, and yield each record until it ends. A hang-up before that cancels the call."""
         self.is_open = True
         await self._emit(Event(ready=True))
         while (record := await self._records.get())[1]:
             yield record
 
     async def until_hang_up(self) -> None:
-        """Unless it is input, what arrives meanwhile is kept for the next request."""
+        """Read until the caller hangs up or sends too much. Bytes that are not input are kept for the next request."""
         held = bytearray()
         with contextlib.suppress(OSError):
             while data := await self._peer.duplex.read():
@@ -49,7 +56,8 @@ class InputStream:
                 held += data
                 while self.is_open and len(held) >= records.HEADER.size:
                     kind, size = records.HEADER.unpack_from(held)
-                    if len(held) < (end := records.HEADER.size + size):
+                    end = records.HEADER.size + size
+                    if len(held) < end:
                         break
                     await self._put((kind, bytes(held[records.HEADER.size : end])))
                     del held[:end]
@@ -57,7 +65,11 @@ class InputStream:
                     return
 
     async def _put(self, record: tuple[int, bytes]) -> None:
-        """A hang-up lies behind all the input that waits, so meanwhile only an empty event that fails can show it."""
+        """Queue one record, waiting for room.
+
+        A hang-up cannot be read until all the input before it has been. So while the queue is full, send empty events,
+        which fail once the caller has gone.
+        """
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PROBE_INTERVAL):
@@ -65,30 +77,24 @@ class InputStream:
             await self._emit(Event())
 
 
-T = TypeVar("T")
-V = TypeVar("V")
-
-
 def argument(name: str, read: Callable[[V], T], value: V) -> T:
+    """Read an argument of a request with `read`. Turn its ValueError into a `bad_request` that uses `name`."""
     try:
         return read(value)
     except ValueError as error:
-        raise SandboxError(
-            "bad_request",
-            f"The {name} is wrong: {error}" + "." * (str(error)[-1] not in ".?"),
-            "Correct it and try again.",
-        ) from None
+        cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        raise SandboxError("bad_request", f"The {name} is wrong: {cause}", "Correct it and try again.") from None
 
 
 @dataclass
 class Client:
-    """One connection."""
+    """The state of one connection to the gateway, which may make many calls."""
 
     principal: Principal
     grant: AgentGrant | None = None
-    """An agent's."""
+    """The rights of an MCP client, or None for any other caller."""
     tied: list[Sandbox] = field(default_factory=list)
-    """The sandboxes that end with it."""
+    """The sandboxes that are destroyed when this connection closes."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +104,11 @@ class Call:
     gateway: Gateway
     client: Client
     emit: Callable[[Event], Awaitable[None]]
+    """Sends an event to the caller, and waits while the caller is slow to read."""
     progress: Callable[[str], object]
+    """Sends a line of progress without waiting."""
     addressed: Sandbox | None
+    """The sandbox that the request names, or else a guest's own. None if there is none, or it has ended."""
     input: InputStream
 
     @property
@@ -113,21 +122,26 @@ class Call:
 
     @property
     def is_from_inside(self) -> bool:
+        """True if the addressed sandbox's own guest is calling."""
         return self.addressed is not None and self.principal.sandbox == self.addressed.identity.id
 
     def reading(self) -> asyncio.Lock:
-        """To hold during a long read. A call that names no sandbox waits for no other."""
+        """Return the lock to hold during a long read. A call that names no sandbox gets a lock of its own."""
         return self.addressed.long_reads if self.addressed else asyncio.Lock()
 
     def record(self, kind: str, **details: object) -> None:
-        """An event of the addressed sandbox, with who caused it."""
+        """Record an event of the addressed sandbox, with the caller as its cause."""
         self.sandbox.record(kind, by=self.principal.label, **details)
 
     def host_path(self, path: str) -> str:
-        """Blocks. With no link in it. Refuses one that leads through a guest's link, or out of an agent's roots."""
+        """Resolve a path on the host that the caller has named. This blocks.
+
+        Raise SandboxError if it leads through a guest's symlink, or out of an MCP client's roots.
+        """
         if not os.path.isabs(path):
             raise SandboxError("bad_request", printable(f"{path} is not a full path."), "Begin it with /.")
-        real, grant = resolve(path, self.gateway.write_history), self.client.grant
+        real = resolve(path, self.gateway.write_history)
+        grant = self.client.grant
         if grant and not any(within(real, root) for root in grant.roots):
             hint = f"Its roots are: {', '.join(grant.roots) or 'none'}. The user names them with --root at launch."
             raise SandboxError("forbidden", printable(f"{path} is outside this agent's roots."), printable(hint))
@@ -148,7 +162,7 @@ class Call:
         return False
 
     async def network(self) -> Network:
-        """The sandbox's, as the settings now stand. Its box need not be running."""
+        """Return the sandbox's network, after applying any changed settings. The box need not be running."""
         network = self.sandbox.feature(Network)
         if not network.is_planned:
             raise still_starting()

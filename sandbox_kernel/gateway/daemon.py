@@ -31,10 +31,11 @@ log = logging.getLogger(__name__)
 
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)
-"""macOS begins with 256, and may refuse the first of these though it names no hard limit."""
+"""The limits on open files to try. macOS starts with 256, and may refuse the first even with no hard limit."""
 
 
 async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> None:
+    """Run the gateway on the listening socket that is standard input. Exit the process when it stops."""
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _prepare_process()
@@ -74,12 +75,12 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
         folder.remove()
         janitor.kill()
         janitor.wait()
-    # Not a return: a thread stuck in a lookup or a pull would keep the process alive.
+    # After a return, a thread that is stuck in a DNS lookup or an image pull would keep the process alive.
     os._exit(0)
 
 
 def _restore_sockets(gateway: Gateway) -> None:
-    """Make again the sockets of kernels and previews, if they were removed."""
+    """Create the sockets of kernels and previews again, if they have been removed."""
     for sandbox in gateway.live_sandboxes:
         sandbox.folder.mkdir(exist_ok=True)
         sandbox.relay.restore_sockets()
@@ -87,12 +88,13 @@ def _restore_sockets(gateway: Gateway) -> None:
 
 
 async def _serve_user(gateway: Gateway, duplex: SocketDuplex) -> None:
-    """The socket's folder is private, so whoever connects has this user's rights already."""
+    """Serve a connection as the user. The socket's folder is private, so the peer has those rights already."""
     with gateway.in_use(), contextlib.closing(duplex):
         await serve_connection(gateway, duplex, Principal(Role.USER, gateway.owner))
 
 
 def _prepare_process() -> None:
+    """Reset what the process inherited from the client that started it, and raise its limits."""
     os.umask(0o022)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -101,7 +103,7 @@ def _prepare_process() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, wanted), most))
             break
-    # A kernel takes five, and the default is 1,023.
+    # Each kernel takes five ZeroMQ sockets, and the default limit is 1,023.
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     # Most of these threads only wait, for a daemon or a disk.
@@ -109,16 +111,8 @@ def _prepare_process() -> None:
 
 
 def _start_janitor(places: RuntimePaths) -> subprocess.Popen[bytes]:
-    """A shell that sleeps on a pipe. If the gateway is killed, the pipe closes and it cleans up."""
-    sweep = [
-        sys.executable,
-        "-P",
-        "-m",
-        "sandbox_kernel.gateway",
-        "sweep",
-        str(places.state),
-        str(places.runtime),
-    ]
+    """Start a shell that waits on a pipe. If the gateway is killed, the pipe closes and the shell runs a sweep."""
+    sweep = [sys.executable, "-P", "-m", "sandbox_kernel.gateway", "sweep", str(places.state), str(places.runtime)]
     # The command is in the environment so that a search for the gateway's process finds only the gateway.
     env = {**os.environ, **{f"W{index}": word for index, word in enumerate(sweep)}}
     script = "read _; exec " + " ".join(f'"$W{index}"' for index in range(len(sweep)))

@@ -1,4 +1,7 @@
-"""The gateway's HTTP API. Users, agents and guests reach the same code, as different principals."""
+"""The gateway's HTTP API. Users, MCP clients and guests reach the same code, as different principals.
+
+Every call is authorised here, before its handler runs. `api/operation.py` describes the protocol.
+"""
 
 import asyncio
 import contextlib
@@ -37,14 +40,13 @@ log = logging.getLogger(__name__)
 
 async def serve_connection(gateway: Gateway, duplex: Duplex, principal: Principal) -> None:
     """Serve calls until the peer hangs up, and then end the sandboxes that were tied to it."""
-    peer, client = HttpPeer(duplex, server=True), Client(principal)
+    peer = HttpPeer(duplex, server=True)
+    client = Client(principal)
     try:
         with contextlib.suppress(OSError, h11.ProtocolError, Interrupted):
             while isinstance(request := await peer.receive(), h11.Request):
-                body, input_stream = (
-                    await peer.body(MAX_REQUEST_BYTES),
-                    InputStream(peer, lambda event: _send(peer, _line(event))),
-                )
+                body = await peer.body(MAX_REQUEST_BYTES)
+                input_stream = InputStream(peer, lambda event: _send(peer, _line(event)))
                 await run_until(
                     _answer(gateway, peer, client, input_stream, request, body), input_stream.until_hang_up()
                 )
@@ -59,13 +61,17 @@ def _line(value: object) -> h11.Data:
 
 
 async def _send(peer: HttpPeer, *events: h11.Event) -> None:
-    """The head goes with the first line, so that a quick call wakes its caller once."""
-    await peer.send(*([_RESPONSE_HEAD] if peer.state.our_state is h11.SEND_RESPONSE else []), *events)
+    """Send part of a reply. The head goes with the first line, so that a quick call wakes its caller only once."""
+    if peer.state.our_state is h11.SEND_RESPONSE:
+        events = (_RESPONSE_HEAD, *events)
+    await peer.send(*events)
 
 
 async def _answer(
     gateway: Gateway, peer: HttpPeer, client: Client, input_stream: InputStream, head: h11.Request, body: bytes | None
 ) -> None:
+    """Authorise and run one call, and send its result or its error as the last line of the reply."""
+
     async def emit(event: Event) -> None:
         await _send(peer, _line(event))
 
@@ -73,12 +79,13 @@ async def _answer(
         with contextlib.suppress(OSError):
             await emit(Event(progress=text))
 
-    reports, sandbox = TaskSet(), gateway.find(client.principal.sandbox or "")
+    reports = TaskSet()
+    sandbox = gateway.find(client.principal.sandbox or "")
     try:
         name, request = _read_request(client.principal, sandbox, head, body)
         if isinstance(request, Addressed):
             addressed = _find(gateway, sandbox, request.sandbox)
-            sandbox = sandbox or addressed  # a guest's refusal goes on its own record
+            sandbox = sandbox or addressed  # a refusal of a guest is recorded for the guest's own sandbox
             _check_target(gateway, client.principal, name, request, addressed)
             sandbox = addressed
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, input_stream)
@@ -98,7 +105,7 @@ async def _answer(
         last = _error_line(SandboxError("internal", f"The gateway failed: {error!r}", hint))
     finally:
         if reports:
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # let the last lines of progress be written
             await reports.cancel()
     await _send(peer, last, h11.EndOfMessage())
 
@@ -135,23 +142,24 @@ async def _emit_notices(call: Call, notices: Iterable[str]) -> None:
 
 
 def _find(gateway: Gateway, own: Sandbox | None, reference: str | None) -> Sandbox | None:
-    """`own` is a guest's."""
+    """Find the sandbox that a request names. `own` is a calling guest's sandbox, whose children come first."""
     if not reference:
         return own
     return (own and gateway.tree.find_child(own, reference)) or gateway.find(reference)
 
 
 def _read_request(principal: Principal, own: Sandbox | None, head: h11.Request, body: bytes | None) -> tuple[str, Any]:
+    """Return the operation's name and its decoded request, if the caller may call that operation at all."""
     name = head.target.decode("latin-1").removeprefix("/operations/")
     if head.method != b"POST" or name not in OPERATIONS:
         raise SandboxError("unknown_operation", f"There is no operation {quoted(name)}.", suggest(name, OPERATIONS))
     if body is None:
         raise too_large()
-    likely = own.target if own else None
+    assumed_target = own.target if own else None
     if own and name in ONLY_ON_CHILDREN:
-        likely = Target(principal.owner, "", parent=own.identity.id)
-    # First without the request, so that a refused caller learns nothing from how it is parsed.
-    if refusal := authorize(principal, OPERATIONS[name], likely):
+        assumed_target = Target(principal.owner, "", parent=own.identity.id)
+    # Authorise before decoding, so that a refused caller learns nothing from how it is parsed.
+    if refusal := authorize(principal, OPERATIONS[name], assumed_target):
         raise refusal
     return name, OPERATIONS[name].decode(body)
 
@@ -159,10 +167,12 @@ def _read_request(principal: Principal, own: Sandbox | None, head: h11.Request, 
 def _check_target(
     gateway: Gateway, principal: Principal, name: str, request: Addressed, sandbox: Sandbox | None
 ) -> None:
+    """Raise SandboxError unless the caller may address this sandbox now. None is one that was not found."""
     if refusal := authorize(principal, OPERATIONS[name], sandbox.target if sandbox else None):
-        is_guests_child = sandbox is None and principal.sandbox
-        raise (is_guests_child and gateway.why_ended(principal, request.sandbox or "")) or refusal
-    # What outlasts a sandbox is the user's alone.
+        if sandbox is None and principal.sandbox:  # a guest may have named a child that has ended
+            raise gateway.why_ended(principal, request.sandbox or "") or refusal
+        raise refusal
+    # Only the user may reach what outlasts a sandbox.
     if sandbox is None and (principal.agent or not accepts_ended_sandbox(name, request)):
         raise gateway.not_found(principal, request.sandbox or "")
     if sandbox and (principal.agent or sandbox.parent) and not sandbox.is_set_up:

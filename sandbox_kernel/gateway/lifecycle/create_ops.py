@@ -1,4 +1,4 @@
-"""Creating a sandbox, within the ceiling and an agent's grant."""
+"""Creating a sandbox, within the ceiling and the rights that an MCP client was granted."""
 
 import asyncio
 import time
@@ -35,20 +35,23 @@ from . import ops
 from .lifetime import Lifetime
 
 MAX_NAMED = 64
-"""Where no ceiling says how many sandboxes there may be."""
-_KEYS = ("region", "image", "memory", "cpus", "allow_net", "snapshot", "volumes")
+"""The most sandboxes other than kernels', if the ceiling sets no limit."""
+_PROFILE_KEYS = ("region", "image", "memory", "cpus", "allow_net", "snapshot", "volumes", "env")
+"""The fields of a request that override the profile's keys of the same name."""
 
 
 async def create(call: Call, request: CreateSandbox) -> Status:
+    """Create a sandbox. One for an MCP client also gets the rules and secrets of that client's grant."""
     if grant := call.client.grant:
         request = await asyncio.to_thread(_within_grant, call, request, grant)
-    keys = {key: value for key in (*_KEYS, "env") if (value := getattr(request, key)) not in (None, {})}
+    keys = {key: value for key in _PROFILE_KEYS if (value := getattr(request, key)) not in (None, {})}
     request.overrides = request.overrides | keys
 
     async def set_up(inner: Call) -> None:
-        plan, base = inner.sandbox.plan, inner.sandbox.layer.base
+        plan = inner.sandbox.plan
+        base = inner.sandbox.layer.base
         network.refuse_beyond_ceiling(inner.sandbox.feature(Network))
-        if grant and plan and plan.workspace.shared:  # it may stand in for an unsafe folder
+        if grant and plan and plan.workspace.shared:  # an unsafe folder is replaced by a dedicated one
             await asyncio.to_thread(call.host_path, plan.workspace.path)
         if grant and base and request.snapshot:
             snapshots.check_lock(inner, base)
@@ -67,8 +70,13 @@ async def start(
     set_up: Callable[[Call], Awaitable[None]] | None = None,
     reservation: ChildReservation | None = None,
 ) -> Status:
-    """`prepare` comes before its first box, and `set_up` after."""
-    began, counts = time.monotonic(), call.gateway.telemetry.counts
+    """Check a request, start its sandbox and set its lifetime. If any step fails, the sandbox is destroyed.
+
+    `prepare` is called before the first plan is made, and `set_up` once the first box runs. A `reservation` makes the
+    sandbox a child.
+    """
+    began = time.monotonic()
+    counts = call.gateway.telemetry.counts
     try:
         lifetime = await check(call, request)
         sandbox = await call.gateway.create(request, call.principal, call.progress, prepare, reservation)
@@ -99,8 +107,9 @@ async def check(call: Call, request: CreateSandbox) -> float | None:
     """Refuse a request that cannot be met. Return its lifetime in seconds, if it gives a time."""
     if request.name is not None:
         argument("name", values.name, request.name)
-    if request.name == "default" and call.principal.agent:  # the user's commands would go to it
-        raise SandboxError("name_taken", "The name 'default' is kept for each caller's own.", "Pick another name.")
+    if request.name == "default" and call.principal.agent:  # the user's commands that name no sandbox would go to it
+        message = "The name 'default' is reserved for each caller's default sandbox."
+        raise SandboxError("name_taken", message, "Pick another name.")
     settings = await asyncio.to_thread(_settings, call, request, request.overrides)
     lifetime = _lifetime(request.lifetime, settings)
     _check_count(call, request, settings)
@@ -108,11 +117,13 @@ async def check(call: Call, request: CreateSandbox) -> float | None:
 
 
 def _settings(call: Call, request: CreateSandbox, overrides: dict[str, object]) -> Settings:
+    """Read a request's settings. A wrong value in the request itself is a `bad_request`. This blocks."""
     try:
         return load_settings(request.caller, request.profile, overrides, call.gateway.write_history)[0]
     except SandboxError as error:
-        is_the_requests = error.reason == "bad_settings" and error.message.startswith("In the request,")
-        raise SandboxError("bad_request" if is_the_requests else error.reason, error.message, error.hint) from None
+        if error.reason == "bad_settings" and error.message.startswith("In the request,"):
+            raise SandboxError("bad_request", error.message, error.hint) from None
+        raise
 
 
 def _lifetime(text: str, settings: Settings) -> float | None:
@@ -125,32 +136,36 @@ def _lifetime(text: str, settings: Settings) -> float | None:
 
 
 def _check_count(call: Call, request: CreateSandbox, settings: Settings) -> None:
-    """By default a notebook is never turned away."""
-    most, live = settings.max_sandboxes, call.gateway.live_sandboxes
+    """Refuse one sandbox too many. Without a ceiling, kernels' sandboxes are neither counted nor refused."""
+    most = settings.max_sandboxes
+    live = call.gateway.live_sandboxes
     if most is None and not request.kernel_id:
-        most, live = MAX_NAMED, [box for box in live if not box.identity.kernel_id]
+        most = MAX_NAMED
+        live = [sandbox for sandbox in live if not sandbox.identity.kernel_id]
     if most is not None and len(live) + call.gateway.unlisted >= most:
         hint = "Destroy some, or change `sandboxes` under [ceiling] in sandbox.toml."
         raise SandboxError("too_many", f"{most} sandboxes are running, which is the limit.", hint)
 
 
 def _within_grant(call: Call, request: CreateSandbox, grant: AgentGrant) -> CreateSandbox:
-    """An agent may ask for less than its profile gives, and never for more."""
+    """Limit an MCP client's request to its grant. It may ask for less than its profile gives, but not for more."""
 
     def refuse(what: str) -> SandboxError:
         return SandboxError("forbidden", f"An agent may not {what}.", "The user chooses that when launching it.")
 
     for key in (*NOT_FOR_AGENTS, "kernel_id", "overrides", "program"):
-        if getattr(request, key) not in ((DEFAULT_PROFILE, grant.profile) if key == "profile" else (None, [], {})):
+        allowed: tuple[object, ...] = (DEFAULT_PROFILE, grant.profile) if key == "profile" else (None, [], {})
+        if getattr(request, key) not in allowed:
             raise refuse(f"choose `{key}`")
     request = msgspec.structs.replace(request, profile=grant.profile)
     asked = {key: value for key in ("memory", "cpus") if (value := getattr(request, key)) is not None}
-    given, wanted = (planning.box_limits(_settings(call, request, overrides)) for overrides in ({}, asked))
+    given = planning.box_limits(_settings(call, request, {}))
+    wanted = planning.box_limits(_settings(call, request, asked))
     if wanted.memory > given.memory or wanted.cpus > given.cpus:
         raise refuse("have more memory or CPUs than its profile")
     if request.workspace:
         request.workspace = call.host_path(request.workspace)
-        request.overrides = {"workspace_root": "folder"}  # its repository's top may lie outside the roots
+        request.overrides = {"workspace_root": "folder"}  # the top of its repository may be outside the roots
     return request
 
 

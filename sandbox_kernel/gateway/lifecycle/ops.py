@@ -46,7 +46,7 @@ from . import restart
 from .lifetime import Lifetime, is_workspace_kept
 
 _START_ALLOWANCE = 60
-"""A lifetime is counted from when the box is up, and `created` from before."""
+"""Seconds allowed for a start, since a lifetime counts from when the box runs, and `created` is earlier."""
 _CHILD_ALLOWANCE = 0.5
 
 
@@ -56,8 +56,8 @@ async def reconfigure(call: Call, request: Reconfigure) -> Status:
 
 
 async def list_all(call: Call, request: m.Request) -> Sandboxes:
-    own = (box for box in call.gateway.sandboxes.values() if not authorize(call.principal, STATUS, box.target))
-    return Sandboxes([describe(sandbox) for sandbox in own if not sandbox.is_ending])
+    live = call.gateway.live_sandboxes
+    return Sandboxes([describe(sandbox) for sandbox in live if not authorize(call.principal, STATUS, sandbox.target)])
 
 
 async def status(call: Call, request: m.Addressed) -> Status:
@@ -65,21 +65,24 @@ async def status(call: Call, request: m.Addressed) -> Status:
 
 
 async def extend(call: Call, request: ExtendLifetime) -> Status:
-    more, sandbox = argument("time", parse_duration, request.by), call.sandbox
+    """Give a sandbox more time, within the ceiling and, for a child, within the spawn policy."""
+    more = argument("time", parse_duration, request.by)
+    sandbox = call.sandbox
     lifetime = sandbox.feature(Lifetime)
     if lifetime.hard_deadline is None or sandbox.plan is None:
         raise SandboxError(
             "bad_request", "This sandbox has no time limit.", "It lasts as long as its kernel or its creator."
         )
     if deadline := sandbox.activity.deadline:
-        if deadline + more > lifetime.hard_deadline:  # which is the ceiling
+        if deadline + more > lifetime.hard_deadline:  # with an idle timeout, that is the ceiling
             raise too_long(sandbox.plan.settings)
         sandbox.activity.postpone(deadline + more)
         return describe(sandbox)
     if lifetime.hard_deadline + more - sandbox.created > sandbox.plan.settings.max_lifetime + _START_ALLOWANCE:
         raise too_long(sandbox.plan.settings)
     if reservation := call.gateway.tree.reservations.get(sandbox):
-        longest = policy.lifetime if (policy := tree.policy_of(sandbox)) else 0
+        policy = tree.policy_of(sandbox)
+        longest = policy.lifetime if policy else 0
         if lifetime.hard_deadline + more - (reservation.began or 0) > longest + _CHILD_ALLOWANCE:
             hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
             raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
@@ -88,15 +91,17 @@ async def extend(call: Call, request: ExtendLifetime) -> Status:
 
 
 async def reset(call: Call, request: ResetSandbox) -> Status:
-    storage, wiped = call.sandbox.layers, _folders_to_wipe(call, request)
+    """Replace the box and its layer by fresh ones, perhaps on another image and with an emptied workspace."""
+    layers = call.sandbox.layers
+    wiped = _folders_to_wipe(call, request)
     image = request.image and argument("image", values.image, request.image)
     if image and call.principal.role is not Role.USER:
         hint = "Run `jupyter sandbox reset --image` in a terminal."
         raise SandboxError("forbidden", "Only you can choose the image.", hint)
 
-    async def then(plan: planning.Plan) -> None:
+    async def finish(plan: planning.Plan) -> None:
         if image:
-            await asyncio.to_thread(storage.forget_origin, image)
+            await asyncio.to_thread(layers.forget_origin, image)
         call.record("reset", wiped=bool(wiped))
 
     async def wipe_workspace() -> None:
@@ -107,21 +112,24 @@ async def reset(call: Call, request: ResetSandbox) -> Status:
     await call.replace_box(
         Replacement(
             done="reset",
-            base=None if image else storage.origin,
-            image=(image, None) if image else storage.origin_image,
+            base=None if image else layers.origin,
+            image=(image, None) if image else layers.origin_image,
             wipe_workspace=wipe_workspace if wiped else None,
-            afterwards=(then,),
+            afterwards=(finish,),
         )
     )
     return describe(call.sandbox)
 
 
 async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:
+    """End a sandbox. With `wipe`, also delete its own workspace, even if the sandbox has ended already."""
     if call.addressed is None:
         await asyncio.to_thread(_wipe_kept_workspace, call, request.sandbox or "")
-        return DestroyResult(["It had ended already. Its workspace has now gone too."])
+        return DestroyResult(["The sandbox had already ended. Its workspace has now been deleted."])
     if call.principal.agent not in (None, call.sandbox.identity.agent) and not call.sandbox.parent:
-        raise SandboxError("forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to.")
+        raise SandboxError(
+            "forbidden", "An agent may destroy only the sandboxes that it created.", "Ask the user to destroy it."
+        )
     wiped = _folders_to_wipe(call, request) if request.wipe else []
     await call.gateway.destroy(call.sandbox, wipe=bool(wiped))
     for folder in wiped:
@@ -130,9 +138,9 @@ async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:
 
 
 async def share(call: Call, request: ShareSandbox) -> Status:
-    call.sandbox.shared_with.add(
-        request.agent if request.agent == "*" else argument("agent", values.name, request.agent)
-    )
+    if request.agent != "*":
+        argument("agent", values.name, request.agent)
+    call.sandbox.shared_with.add(request.agent)
     return describe(call.sandbox)
 
 
@@ -140,13 +148,17 @@ async def unshare(call: Call, request: ShareSandbox) -> Status:
     shared = call.sandbox.shared_with
     if "*" in shared and request.agent != "*":
         raise SandboxError(
-            "bad_request", "It is shared with every agent.", "Leave the name out to take it back from all."
+            "bad_request", "The sandbox is shared with every agent.", "Leave the name out to stop sharing it with all."
         )
-    shared -= set(shared) if request.agent == "*" else {request.agent}
+    if request.agent == "*":
+        shared.clear()
+    else:
+        shared.discard(request.agent)
     return describe(call.sandbox)
 
 
 def too_long(settings: Settings) -> SandboxError:
+    """Build the error for a lifetime that is above the ceiling."""
     return SandboxError(
         "bad_request",
         f"A sandbox's whole lifetime may be {format_duration(settings.max_lifetime)} at most.",
@@ -155,7 +167,7 @@ def too_long(settings: Settings) -> SandboxError:
 
 
 def _wipe_kept_workspace(call: Call, name: str) -> None:
-    """An agent's is NAME@AGENT."""
+    """Delete the workspace that an ended sandbox left. An MCP client's is named NAME@AGENT. This blocks."""
     kept = {folder.name: folder for folder in call.gateway.places.state.glob("workspaces/*")}
     if name not in kept:
         raise no_sandbox(quoted(name))
@@ -167,7 +179,9 @@ def _wipe_kept_workspace(call: Call, name: str) -> None:
 
 
 def _folders_to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
-    plan, principal = call.sandbox.require_plan(), call.principal
+    """Return the folders that the request's `wipe` empties. Raise SandboxError if it may not."""
+    plan = call.sandbox.require_plan()
+    principal = call.principal
     if not request.wipe:
         return []
     if principal.sandbox or principal.agent not in (None, call.sandbox.identity.agent):
@@ -181,7 +195,10 @@ def _folders_to_wipe(call: Call, request: DestroySandbox) -> list[Path]:
 
 
 def describe(sandbox: Sandbox) -> Status:
-    identity, plan, network = sandbox.identity, sandbox.plan, sandbox.feature(Network)
+    """Build a sandbox's status. While the sandbox is starting, the parts that need a plan or a box are empty."""
+    identity = sandbox.identity
+    plan = sandbox.plan
+    parent = sandbox.parent
     status = Status(
         id=identity.id,
         name=identity.name,
@@ -189,7 +206,7 @@ def describe(sandbox: Sandbox) -> Status:
         kernel_id=identity.kernel_id,
         agent=identity.agent,
         shared_with=sorted(sandbox.shared_with),
-        parent=parent.identity.name if (parent := sandbox.parent) else None,
+        parent=parent.identity.name if parent else None,
         host=host_of(sandbox),
         state=sandbox.status,
         python=sandbox.box.python if sandbox.box else "",
@@ -200,12 +217,13 @@ def describe(sandbox: Sandbox) -> Status:
     )
     if plan:
         profile = plan.settings.profile
-        status.profile, status.image, status.outputs = plan.profile_name, profile.image, profile.outputs
-        status.workspace, status.workspace_mode, status.cwd = (
-            plan.workspace.path,
-            plan.workspace.mode,
-            plan.workspace.cwd,
-        )
+        network = sandbox.feature(Network)
+        status.profile = plan.profile_name
+        status.image = profile.image
+        status.outputs = profile.outputs
+        status.workspace = plan.workspace.path
+        status.workspace_mode = plan.workspace.mode
+        status.cwd = plan.workspace.cwd
         status.mounts = [
             m.MountInfo(extra.source, extra.target, "rw" if extra.writable else "ro") for extra in plan.extra_mounts
         ]
@@ -220,9 +238,12 @@ def describe(sandbox: Sandbox) -> Status:
         status.masked = [wellformed(file.path) for file in plan.mount_plan.masked.needed]
         status.allow_net = list(map(str, network.rules.allowed(network.rule_overrides)))
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
-        status.revoked, status.locked = list(map(str, network.revoked)), network.rule_overrides.locked
+        status.revoked = list(map(str, network.revoked))
+        status.locked = network.rule_overrides.locked
         status.secrets = sorted(network.gate.vault.secrets)
-        status.origins = dict(plan.settings.origins) | ({"allow_net": parent.identity.name} if parent else {})
+        status.origins = dict(plan.settings.origins)
+        if parent:
+            status.origins["allow_net"] = parent.identity.name
         status.notes = [
             wellformed(note) for note in (*plan.notices, *plan.notes, *network.notes, *sandbox.notices.kept)
         ]
@@ -231,7 +252,8 @@ def describe(sandbox: Sandbox) -> Status:
         status.message = str(ending)
     if plan and sandbox.box:
         box = sandbox.box.connection.box
-        status.engine, status.isolation = box.engine, box.isolation
+        status.engine = box.engine
+        status.isolation = box.isolation
         status.limits = {
             name: LimitStatus(value, format_size(value) if name == "memory" else f"{value:g}", name in box.enforced)
             for name, value in vars(plan.box.spec.limits).items()

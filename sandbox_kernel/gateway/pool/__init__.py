@@ -1,1 +1,1 @@
-"""What is started before it is wanted: boxes with a kernel in them, and a kernel for each notebook's restart."""
+"""Starting things before they are needed: warm boxes for new sandboxes, and warm kernels for restarts."""

@@ -1,4 +1,4 @@
-"""Whether a box that was started for one plan can serve another."""
+"""Deciding whether a warm box, which was started for one plan, can serve another."""
 
 import os
 from dataclasses import replace
@@ -10,25 +10,27 @@ from ...policy.folders import LAYER, within
 from ...policy.settings import Profile
 
 _DIFFERENT_WHEN_WARM = ("home_links", "holders", "is_spare")
+"""The keys of the bind request in which a warm box may differ from the plan that it serves."""
 
 
 def has_fresh_layer(profile: Profile) -> bool:
-    """Say whether a warm can serve a profile. A snapshot or a volume as the layer is too unlike an empty one."""
+    """Return True if a profile starts on an empty layer, as a warm box does, and not on a snapshot or a volume."""
     return not (profile.snapshot or any(volume.target == LAYER for volume in profile.volumes))
 
 
 def missing_mounts(warm: Plan, plan: Plan) -> list[Mount | Mask] | None:
-    """What must be attached for the box to show just what `plan` does, or None if nothing would do."""
+    """Return the mounts that a warm box needs to show exactly what `plan` shows, or None if no mounts can do that."""
     if _fixed_parts(warm) != _fixed_parts(plan):
         return None
-    present, wanted = warm.box.spec.layout(), plan.box.spec.layout()
+    present = warm.box.spec.layout()
+    wanted = plan.box.spec.layout()
     added = [item for item in wanted if item not in present]
     tops = [item.target for item in added if isinstance(item, Mount)]
 
     def is_covered(item: Mount | Mask) -> bool:
         return any(within(item.target, top) for top in tops)
 
-    # What lies under a new mount no longer shows, be it wanted or not: a project's own environment, for one.
+    # A new mount hides what is under it, such as a project's own environment. What is wanted there is added again.
     if not all(map(is_covered, (*added, *(item for item in present if item not in wanted)))):
         return None
     return list(filter(is_covered, wanted))
@@ -42,13 +44,16 @@ def with_layer(plan: Plan, layer: Path) -> Plan:
 
 
 def host_state(plan: Plan) -> list[object]:
-    """Blocks. It changes with the settings, the host's packages, and what the box present mounted or copied."""
+    """Return a value that changes with the settings, the host's packages, and what the box mounts. This blocks.
+
+    The first item is the stamps of the settings files.
+    """
     changing = (*(plan.box.bind["site_folders"] or ()), *etc.copied())
     sources = (mount.source for mount in plan.box.spec.mounts)
     return [
         settings_stamps(plan.network_source.caller),
-        *((found.st_ino, found.st_mtime_ns) if (found := _stat(path)) else None for path in changing),
-        *((found.st_dev, found.st_ino) if (found := _stat(path)) else None for path in sources),
+        *(status and (status.st_ino, status.st_mtime_ns) for status in map(_stat, changing)),
+        *(status and (status.st_dev, status.st_ino) for status in map(_stat, sources)),
     ]
 
 

@@ -1,6 +1,7 @@
-"""Starting a warm_box box, and removing one that was not used."""
+"""Starting a warm box, and removing one that was not used."""
 
 import contextlib
+import logging
 import os
 from dataclasses import dataclass, replace
 
@@ -34,35 +35,43 @@ from . import compatibility
 from .warm_box import DeferredAcceptor, WarmBox
 from .warm_kernel import WarmKernel, can_prestart
 
+log = logging.getLogger(__name__)
+
 
 class CannotHotMount(Exception):
-    """A box must be given its workspace as it starts."""
+    """The engine cannot add mounts to a running box, so a warm box needs its workspace from the start."""
 
 
 class NotPoolable(Exception):
-    """No warm_box could serve such a request."""
+    """No warm box could serve this kind of request."""
 
 
 @dataclass(frozen=True)
 class WarmBoxFactory:
+    """Starts warm boxes. Each gets a sandbox's id, folders and row in the store, which its sandbox takes over."""
+
     host: BoxHost
     places: RuntimePaths
     store: Store
     snapshot_store: SnapshotStore
 
     def settings(self, request: CreateSandbox) -> Settings:
-        """Blocks."""
+        """Read the current settings for a request. This blocks."""
         return load_settings(request.caller, request.profile, request.overrides, GuestWriteHistory(self.store))[0]
 
     async def make(self, request: CreateSandbox, profile: Profile, hot_mounts: bool) -> WarmBox:
-        """On an error or on cancellation, nothing is left."""
+        """Start a warm box, with a warm kernel if possible. An error or a cancellation leaves nothing behind.
+
+        With `hot_mounts`, the box starts without a workspace and can serve any. Otherwise it mounts the request's.
+        Raise NotPoolable, CannotHotMount or SandboxError if it cannot be started.
+        """
         if not compatibility.has_fresh_layer(profile) or not (hot_mounts or _can_mount_early(request, profile)):
             raise NotPoolable
         id = new_id()
         logs.current_sandbox.set(id)
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(self._remove, id)
-            # So that a sweep finds its folders.
+            # The row lets a sweep find the box's folders if this gateway is killed.
             await to_thread_uncancellable(
                 self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.host.gateway_id
             )
@@ -77,15 +86,15 @@ class WarmBoxFactory:
         return warm_box
 
     async def discard(self, warm_box: WarmBox) -> None:
+        """Stop an unused warm box, and delete its volumes, its folders and its row in the store."""
         await warm_box.stop()
         await warm_box.booter.release_volumes()
         await self._remove(warm_box.id)
 
     def _plan(self, id: str, request: CreateSandbox, layers: LayerStore, hot_mounts: bool) -> Plan:
-        overrides: dict[str, object] = request.overrides | ({"mounts": [], "volumes": {}} if hot_mounts else {})
-        request = msgspec.structs.replace(
-            request, overrides=overrides, workspace=None if hot_mounts else request.workspace
-        )
+        if hot_mounts:
+            overrides: dict[str, object] = request.overrides | {"mounts": [], "volumes": {}}
+            request = msgspec.structs.replace(request, overrides=overrides, workspace=None)
         folders = folders_for(self.places, self.host.folder, id, None)
         folders.runtime.mkdir()
         plan = planning.make_plan(
@@ -127,10 +136,13 @@ class WarmBoxFactory:
                 ignore_progress,
                 before_start=lambda: host_state.extend(compatibility.host_state(plan)),
             )
-        except EngineUnavailable:
-            raise CannotHotMount if hot_mounts else NotPoolable from None
+        except EngineUnavailable as error:
+            log.debug("The engine cannot start this warm box: %r", error.message)
+            if hot_mounts:
+                raise CannotHotMount from None
+            raise NotPoolable from None
         undo.push_async_callback(box.connection.stop)
-        if host_state[0] != plan.network_stamps:  # the settings changed while it was being planned
+        if host_state[0] != plan.network_stamps:  # the settings changed during planning, so the box is stale
             host_state.clear()
         if hot_mounts and not await to_thread_uncancellable(box.connection.box.prepare_hot_mount):
             raise CannotHotMount
@@ -158,7 +170,11 @@ class WarmBoxFactory:
 
 
 def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:
-    """A copy is made when its sandbox is, and a volume is claimed then. A folder that has gone is not made again."""
+    """Return True if a request's folders can be mounted before its sandbox exists.
+
+    A private copy is made, and a volume or a cache is claimed, only for a sandbox. A folder that has been deleted must
+    not be created again.
+    """
     if profile.volumes or profile.caches:
         return False
     return not request.workspace or (profile.workspace not in ("copy", "review") and os.path.isdir(request.workspace))
@@ -169,11 +185,12 @@ def _refuse_review(folder: str) -> None:
 
 
 async def _start_kernel(connection: AgentConnection, plan: Plan) -> WarmKernel | None:
-    """A box is worth having even without one."""
+    """Start a warm kernel in a warm box. Return None if that fails, since the box is useful without one."""
     kernel = WarmKernel(connection, plan)
     try:
         await kernel.start("alone")
-    except SandboxError:
+    except SandboxError as error:
+        log.debug("The warm box gets no warm kernel: %r", error.message)
         kernel.close()
         return None
     except BaseException:

@@ -1,4 +1,4 @@
-"""Which warm_box boxes to have: some for each kind of sandbox that was asked for lately."""
+"""The pool of warm boxes. It keeps some for each kind of sandbox that was asked for recently."""
 
 import asyncio
 import contextlib
@@ -18,58 +18,81 @@ from .budget import WarmBudget
 from .factory import CannotHotMount, NotPoolable, WarmBoxFactory
 from .warm_box import WarmBox
 
-_DELAY_AFTER_HIT, _DELAY_AFTER_MISS = 0.25, 1.0
-"""How long a start has the machine to itself, before its warm_box is replaced."""
+_DELAY_AFTER_HIT = 0.25
+_DELAY_AFTER_MISS = 1.0
+"""Seconds for which a warm or a cold start has the machine to itself, before the pool is refilled."""
 _MAX_DELAY = 2.0
-"""Or else starts that follow each other closely would all be cold."""
+"""The longest delay before refilling, so that a burst of starts cannot starve the pool."""
 _CHECK_INTERVAL = 2.0
+"""Seconds between checks for stale warm boxes."""
 _UNUSED_SECONDS = 1800
+"""How long a kind of sandbox keeps its warm boxes after it was last asked for."""
 _MAX_KINDS = 256
 _ANY_WORKSPACE = "*"
 
 Key = tuple[bytes, str | None]
-"""The kind, and the workspace: a folder, None for a sandbox's own, or _ANY_WORKSPACE."""
+"""A kind of sandbox, and its workspace: a folder, None for a sandbox's own, or _ANY_WORKSPACE."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Demand:
+    """One kind of sandbox to keep warm boxes for."""
+
     request: CreateSandbox
     used: float = 0.0
+    """When this kind was last asked for, by the monotonic clock."""
     boxes: list[WarmBox] = field(default_factory=list)
     is_met: bool = False
+    """True if no more boxes are needed, or none fits in the budget."""
 
 
 class Pool:
+    """Hands out warm boxes. One background task starts them, and discards those that are stale or unused."""
+
     def __init__(self, factory: WarmBoxFactory, budget: WarmBudget) -> None:
-        self.hits = self.misses = 0
-        self._factory, self._budget = factory, budget
+        self.hits = 0
+        self.misses = 0
+        self._factory = factory
+        self._budget = budget
         self._demands: dict[Key, _Demand] = {}
         self._hot_mounts: dict[bytes, bool] = {}
-        """For each kind that was seen lately."""
+        """For each recent kind, whether its workspace can be mounted in a running box."""
         self._held: list[bytes] = []
         self._not_before = 0.0
         self._wanted = asyncio.Event()
-        self._tasks, self._discards = TaskSet(), TaskSet()
+        self._tasks = TaskSet()
+        self._discards = TaskSet()
         self._is_closed = False
 
     def claim(self, request: CreateSandbox) -> WarmBox | None:
-        """It is then the caller's, and so are its folders and its row in the store."""
+        """Take a warm box for a request, if there is one. The caller then owns it, its folders and its row."""
         self._not_before = time.monotonic() + _DELAY_AFTER_MISS
-        demand = self._demands.get(key) if (key := self._key(request)) else None
-        warm_box = next((warm_box for warm_box in demand.boxes if warm_box.box.alive), None) if demand else None
-        if demand and warm_box:
-            demand.boxes.remove(warm_box)
-            demand.is_met = False
-            self._budget.boxes -= 1
-        return warm_box
+        key = self._key(request)
+        if key is None or key not in self._demands:
+            return None
+        demand = self._demands[key]
+        for warm_box in demand.boxes:
+            if warm_box.box.alive:
+                demand.boxes.remove(warm_box)
+                demand.is_met = False
+                self._budget.boxes -= 1
+                return warm_box
+        return None
 
     def record_start(self, request: CreateSandbox, was_warm: bool, is_enabled: bool) -> None:
-        """Call it for each sandbox that has started, and that a warm_box might have served."""
-        self.hits, self.misses = self.hits + was_warm, self.misses + (is_enabled and not was_warm)
+        """Count a start that a warm box could have served, and keep warm boxes for its kind from now on.
+
+        `is_enabled` is False if the sandbox's settings turn the pool off.
+        """
+        if was_warm:
+            self.hits += 1
+        elif is_enabled:
+            self.misses += 1
         self._not_before = time.monotonic() + (_DELAY_AFTER_HIT if was_warm else _DELAY_AFTER_MISS)
         kind = _kind(request)
+        # A request with overrides gets warm boxes only once it has been seen twice.
         is_one_off = request.overrides and kind not in self._hot_mounts
         self._remember(kind, self._hot_mounts.get(kind, True))
         if is_enabled and not is_one_off:
@@ -77,8 +100,9 @@ class Pool:
 
     @contextlib.contextmanager
     def holding(self, request: CreateSandbox) -> Iterator[None]:
-        """Such boxes are kept meanwhile, however long they go unused."""
-        self._held.append(kind := _kind(request))
+        """Keep warm boxes for this kind of request during the block, however long they go unused."""
+        kind = _kind(request)
+        self._held.append(kind)
         self._add_demand(request)
         try:
             yield
@@ -95,6 +119,7 @@ class Pool:
         )
 
     async def close(self) -> None:
+        """Stop refilling, and wait until every warm box has been removed."""
         self._is_closed = True
         await self._tasks.cancel()
         for key in list(self._demands):
@@ -102,11 +127,13 @@ class Pool:
         await self._discards.finish()
 
     def _key(self, request: CreateSandbox) -> Key | None:
+        """Return the key of the warm boxes that could serve a request, or None if none could."""
         kind = _kind(request)
         if self._hot_mounts.get(kind, True):
             return kind, _ANY_WORKSPACE
-        # The workspace that goes with a name is not known until that name is asked for.
-        return (kind, request.workspace) if request.workspace or not (request.name or request.kernel_id) else None
+        if not request.workspace and (request.name or request.kernel_id):
+            return None  # the workspace that goes with a name is not known until that name is asked for
+        return kind, request.workspace
 
     def _remember(self, kind: bytes, hot_mounts: bool) -> None:
         self._hot_mounts.pop(kind, None)
@@ -120,7 +147,8 @@ class Pool:
         caller = msgspec.structs.replace(request.caller, secrets={})
         demand = self._demands.setdefault(key, _Demand(request))
         demand.request = msgspec.structs.replace(request, caller=caller, secrets={})
-        demand.used, demand.is_met = time.monotonic(), False
+        demand.used = time.monotonic()
+        demand.is_met = False
         self._wanted.set()
         if not self._tasks:
             self._tasks.spawn(self._refill_forever())
@@ -135,26 +163,30 @@ class Pool:
                 await asyncio.sleep(min(wait, _DELAY_AFTER_HIT))
             self._wanted.clear()
             if await self._discard_stale():
-                continue  # for a round: an installation on the host goes on changing things
+                continue  # wait for the next check, since an install on the host may still be changing files
             if unmet := [key for key, demand in self._demands.items() if not demand.is_met]:
                 self._wanted.set()
                 await self._add_one(max(unmet, key=lambda key: self._demands[key].used))
 
     async def _discard_stale(self) -> bool:
-        """Whether any was."""
+        """Discard stale warm boxes, and those of unused kinds. Return True if any stale one was discarded."""
         was_any = False
         for key, demand in list(self._demands.items()):
             if key[0] not in self._held and time.monotonic() - demand.used > _UNUSED_SECONDS:
+                log.debug("Dropping the warm boxes of the unused profile %r", demand.request.profile)
                 self._drop_demand(key)
             for warm_box in list(demand.boxes):
                 if await to_thread_uncancellable(warm_box.is_stale) and warm_box in demand.boxes:
+                    log.debug("The warm box %s is stale (alive: %s)", warm_box.id, warm_box.box.alive)
                     self._discard(demand, warm_box)
-                    demand.is_met, was_any = False, True
-                    if not warm_box.box.alive:  # whatever ended it might end each one after it
+                    demand.is_met = False
+                    was_any = True
+                    if not warm_box.box.alive:  # whatever ended it could end its replacements too
                         self._drop_demand(key)
         return was_any
 
     async def _add_one(self, key: Key) -> None:
+        """Start one more warm box for a demand, or mark it as met. Drop a demand that cannot be met."""
         demand = self._demands[key]
         try:
             settings = await to_thread_uncancellable(self._factory.settings, demand.request)
@@ -167,26 +199,30 @@ class Pool:
             try:
                 self._budget.trim(settings.max_warm)
                 async with self._budget.starting:
-                    demand.boxes.append(
-                        await self._factory.make(demand.request, settings.profile, key[1] == _ANY_WORKSPACE)
-                    )
+                    warm_box = await self._factory.make(demand.request, settings.profile, key[1] == _ANY_WORKSPACE)
+                demand.boxes.append(warm_box)
+                log.debug("A warm box is ready for the profile %r", demand.request.profile)
             except BaseException:
                 self._budget.boxes -= 1
                 raise
         except CannotHotMount:
+            log.debug("The engine cannot add mounts to a running box, so each warm box will have one workspace")
             self._drop_demand(key)
             self._remember(key[0], False)
             self._add_demand(demand.request)
-        except (NotPoolable, SandboxError, OSError):  # a start of the same kind meets the same error, and reports it
+        except (NotPoolable, SandboxError, OSError) as error:
+            # A cold start of the same kind meets the same error, and reports it.
+            log.debug("The profile %r gets no warm box: %r", demand.request.profile, error)
             self._drop_demand(key)
         except Exception:
-            log.exception("A warm_box box could not be started")
+            log.exception("A warm box could not be started")
             self._drop_demand(key)
 
     def _make_room(self, demand: _Demand, cap: int) -> bool:
-        """At the cost of kinds that were used longer ago."""
+        """Drop demands that were used longer ago, until another box fits. Return False if none does."""
         for key, other in sorted(self._demands.items(), key=lambda pair: pair[1].used):
             if self._budget.boxes >= cap and other.used < demand.used:
+                log.debug("Dropping the warm boxes of the profile %r to make room", other.request.profile)
                 self._drop_demand(key)
         return self._budget.boxes < cap
 
@@ -202,6 +238,6 @@ class Pool:
 
 
 def _kind(request: CreateSandbox) -> bytes:
-    """All that a box's plan comes from, but for the workspace and the files on the host."""
+    """Return everything that a box's plan depends on, except the workspace and the host's files."""
     caller = msgspec.structs.replace(request.caller, secrets={})
     return msgspec.json.encode((caller, request.profile, request.overrides, request.program), order="sorted")
