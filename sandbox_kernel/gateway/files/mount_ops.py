@@ -1,4 +1,4 @@
-"""Remembering what else a folder's sandboxes get."""
+"""The `mount` operation, which saves, removes and lists the extra mounts of a folder's sandboxes."""
 
 import asyncio
 import os
@@ -21,8 +21,8 @@ async def change(call: Call, request: ChangeMounts) -> Mounts:
 
 
 def _change(call: Call, request: ChangeMounts) -> Mounts:
-    store, write_history = call.gateway.store, call.gateway.write_history
-    folder = resolve(request.folder, write_history)
+    store = call.gateway.store
+    folder = resolve(request.folder, call.gateway.write_history)
     if not os.path.isdir(folder):
         raise SandboxError("bad_request", printable(f"{folder} is not a folder."), "Name the notebook's folder.")
     if request.source and request.remove:
@@ -30,23 +30,28 @@ def _change(call: Call, request: ChangeMounts) -> Mounts:
             hint = "`jupyter sandbox mount` lists them. Those in sandbox.toml are removed there."
             raise SandboxError("not_found", printable(f"{folder} has no mount of {request.source}."), hint)
     elif request.source:
-        entry = {"source": request.source, "mode": request.mode} | (
-            {"target": request.target} if request.target else {}
+        _add(call, folder, request)
+    mounts = saved_policy.saved_mounts(store, [folder])
+    return Mounts(folder, [m.MountInfo(mount.source, mount.target or mount.source, mount.mode) for mount in mounts])
+
+
+def _add(call: Call, folder: str, request: ChangeMounts) -> None:
+    gateway = call.gateway
+    others = saved_policy.saved_mounts(gateway.store, [folder])
+    if len(others) >= MAX_MOUNTS:
+        raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
+    entry = {"source": request.source, "mode": request.mode}
+    if request.target:
+        entry["target"] = request.target
+    mount = argument("mount", read_mount, entry)
+    mount = planning.check_saved_mount(mount, folder, others, request.caller, gateway.places, gateway.write_history)
+    if within(mount.source, folder) and (waiting := reviews.first_change_within(gateway.places, mount.source)):
+        raise SandboxError(
+            "bad_mount",
+            printable(f"Sharing {mount.source} would hide changes that wait for review, such as {waiting}."),
+            "Apply or discard them first, in the panel or with `jupyter sandbox diff`.",
         )
-        others = saved_policy.saved_mounts(store, [folder])
-        if len(others) >= MAX_MOUNTS:
-            raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
-        share = argument("mount", read_mount, entry)
-        share = planning.check_saved_mount(share, folder, others, request.caller, call.gateway.places, write_history)
-        if within(share.source, folder) and (waiting := reviews.first_change_within(call.gateway.places, share.source)):
-            raise SandboxError(
-                "bad_mount",
-                printable(f"Sharing {share.source} would hide changes that wait for review, such as {waiting}."),
-                "Apply or discard them first, in the panel or with `jupyter sandbox diff`.",
-            )
-        saved_policy.save_mount(store, folder, share)
-    shares = saved_policy.saved_mounts(store, [folder])
-    return Mounts(folder, [m.MountInfo(share.source, share.target or share.source, share.mode) for share in shares])
+    saved_policy.save_mount(gateway.store, folder, mount)
 
 
 HANDLERS = [pair(MOUNT, change)]

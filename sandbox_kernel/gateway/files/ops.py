@@ -1,4 +1,4 @@
-"""The operations on a guest's files, which its agent carries out with the guest's view and rights."""
+"""The operations on a guest's files. The guest agent carries them out, with the guest's view and permissions."""
 
 import base64
 import contextlib
@@ -14,11 +14,12 @@ from ...wire import records
 from ..box.guest_files import FileToWrite, GuestEntry, GuestFiles, escape_path, unescape_path
 from ..call import Call, pair
 
-_MAX_FOR_A_GUEST = 1 << 20
+_MAX_GUEST_REPLY_BYTES = 1 << 20
 
 
 @contextlib.asynccontextmanager
 async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
+    """Yield the file service of the sandbox's box, starting one if needed. A refused protected file is recorded."""
     try:
         yield (await call.sandbox.ensure_running(call.progress)).files
     except SandboxError as error:
@@ -29,7 +30,8 @@ async def guest_files(call: Call) -> AsyncIterator[GuestFiles]:
         call.sandbox.touch()
 
 
-def _as_it_runs(call: Call) -> contextlib.nullcontext[GuestFiles]:
+def _files_if_running(call: Call) -> contextlib.nullcontext[GuestFiles]:
+    """Return the file service without starting a box, and without counting as a use of the sandbox."""
     box = call.sandbox.box
     if box is None:
         raise still_starting()
@@ -39,21 +41,25 @@ def _as_it_runs(call: Call) -> contextlib.nullcontext[GuestFiles]:
 
 
 def guest_path(text: str) -> str:
+    """Turn a path from a request into a path for `GuestFiles`, with `~` expanded."""
     return unescape_path(expand_home(text))
 
 
 async def ls(call: Call, request: f.Ls) -> f.Listing:
     path = guest_path(request.path)
-    async with _as_it_runs(call) if request.passive else guest_files(call) as files:
+    async with _files_if_running(call) if request.passive else guest_files(call) as files:
         top = await files.stat(path, follow=False)
         if top.kind == "link":
-            with contextlib.suppress(SandboxError):  # it leads nowhere, and is shown as it is
-                top = led_to if (led_to := await files.stat(path)).kind == "folder" else top
+            with contextlib.suppress(SandboxError):  # a broken symlink is shown as it is
+                target = await files.stat(path)
+                if target.kind == "folder":
+                    top = target
         if top.kind != "folder":
             return f.Listing([_describe(request.path, top)], False)
-        found, truncated = await files.walk(path, request.depth, request.limit, room=_room(call))
+        found, truncated = await files.walk(path, request.depth, request.limit, room=_max_reply_bytes(call))
     entries = []
     for name in sorted(found, key=lambda name: name.split("/")):
+        # Leave out "./", unless the name would then be taken for the home folder.
         is_plain = request.path == "." and name.partition("/")[0] != "~"
         entries.append(_describe(posixpath.join("" if is_plain else request.path, escape_path(name)), found[name]))
     return f.Listing(entries, truncated)
@@ -61,7 +67,9 @@ async def ls(call: Call, request: f.Ls) -> f.Listing:
 
 async def read(call: Call, request: f.Read) -> f.Content:
     async with guest_files(call) as files:
-        data, size, more = await files.lines(guest_path(request.path), request.offset, request.limit, _room(call))
+        data, size, more = await files.lines(
+            guest_path(request.path), request.offset, request.limit, _max_reply_bytes(call)
+        )
     try:
         content = (base64.b64encode(data) if request.encoding == "base64" else data).decode()
     except UnicodeDecodeError as error:
@@ -84,7 +92,7 @@ async def write(call: Call, request: f.Write) -> f.WriteResult:
         raise SandboxError(
             "bad_request", "A write needs either `path` and `content`, or `files`.", "Give one of the two, whole."
         )
-    wanted = [FileToWrite(guest_path(path), _decoded(path, text, request.encoding)) for path, text in given.items()]
+    wanted = [FileToWrite(guest_path(path), _decode(path, text, request.encoding)) for path, text in given.items()]
     async with guest_files(call) as files:
         written = list(map(f.FileInfo, given, await files.write(*wanted)))
     for file in written:
@@ -117,7 +125,8 @@ async def _within_disk(files: GuestFiles, path: str, pieces: AsyncIterator[bytes
     async for piece in pieces:
         size += len(piece)
         if size > files.plan.disk and replaced is None:
-            replaced = entry.size if (entry := await files.find(path)) else 0
+            existing = await files.find(path)
+            replaced = existing.size if existing else 0
         if size > files.plan.disk + (replaced or 0):
             message = f"That file would add more than the {format_size(files.plan.disk)} that the sandbox may write."
             raise SandboxError("no_space", message, "Raise `disk` in sandbox.toml, or share it with `mount`.")
@@ -145,12 +154,12 @@ async def rm(call: Call, request: f.Rm) -> f.PathResult:
     return f.PathResult(request.path)
 
 
-def _room(call: Call) -> int:
-    """A guest can have many calls under way, and leave their replies in the gateway's memory."""
-    return _MAX_FOR_A_GUEST if call.principal.sandbox else f.MAX_READ_BYTES
+def _max_reply_bytes(call: Call) -> int:
+    """Return the limit on a reply. A guest's is lower, since it could leave many replies in the gateway's memory."""
+    return _MAX_GUEST_REPLY_BYTES if call.principal.sandbox else f.MAX_READ_BYTES
 
 
-def _decoded(path: str, text: str, encoding: f.Encoding) -> bytes:
+def _decode(path: str, text: str, encoding: f.Encoding) -> bytes:
     try:
         return base64.b64decode("".join(text.split()), validate=True) if encoding == "base64" else text.encode()
     except ValueError:

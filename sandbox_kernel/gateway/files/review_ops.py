@@ -1,4 +1,4 @@
-"""Showing, applying and discarding the changes of a workspace in review."""
+"""The operations that show, apply and discard the changes of a workspace in review."""
 
 import contextlib
 import os
@@ -21,7 +21,6 @@ from ...api.paths import digest
 from ...errors import SandboxError
 from ...hostfs import reviews
 from ...hostfs.errors import translate_os_errors
-from ...hostfs.reviews import unified_diff
 from ...hostfs.transaction import Backup, Transaction
 from ...hostfs.workspace_copy import CopyTooLarge, PendingChange, WorkspaceCopy
 from ...planning.workspace import DEDICATED
@@ -35,9 +34,9 @@ T = TypeVar("T")
 async def diff(call: Call, request: SelectChanges) -> Diff:
     def show(copy: WorkspaceCopy, changes: list[PendingChange]) -> Diff:
         listed = [_describe(change, change.held) for change in changes]
-        return Diff(
-            copy.real.path, listed, unified_diff(copy, changes), _token(changes), _paths(request, copy.real.path)
-        )
+        folder = copy.real.path
+        text = reviews.unified_diff(copy, changes)
+        return Diff(folder, listed, text, _token(changes), _selected_paths(request, folder))
 
     return await _with_changes(call, request, show)
 
@@ -46,63 +45,64 @@ async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
     def write(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
         transaction = Transaction(copy.real, call.gateway.places.state)
-        visit = call.gateway.write_history.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
-        with translate_os_errors(), visit:
-            return _outcome(
-                copy,
-                changes,
-                reviews.apply_changes(copy, changes, request.force, transaction),
-                transaction.backup,
-            )
+        history = call.gateway.write_history
+        window = history.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
+        with translate_os_errors(), window:
+            failures = reviews.apply_changes(copy, changes, request.force, transaction)
+        return _result(copy, changes, failures, transaction.backup)
 
-    return _recorded(call, "applied", await _with_changes(call, request, write))
+    return _record(call, "applied", await _with_changes(call, request, write))
 
 
 async def discard(call: Call, request: DiscardChanges) -> ReviewResult:
     def drop(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
-        return _outcome(copy, changes, reviews.discard_changes(copy, changes, saved), saved)
+        return _result(copy, changes, reviews.discard_changes(copy, changes, backup), backup)
 
-    def drop_unread(unlistable: CopyTooLarge) -> ReviewResult:
-        folder = _folder(call, request)
-        if request.as_shown or _paths(request, folder) not in ([], [os.curdir]):
-            raise unlistable
+    def discard_whole_copy(too_large: CopyTooLarge) -> ReviewResult:
+        folder = _reviewed_folder(call, request)
+        if request.as_shown or _selected_paths(request, folder) not in ([], [os.curdir]):
+            raise too_large
         with translate_os_errors():
-            reviews.move_copy_to_backup(call.gateway.places, folder, saved)
-        return ReviewResult(folder, [FileChange(os.curdir, "modified", False, None)], [], str(saved.folder))
+            reviews.move_copy_to_backup(call.gateway.places, folder, backup)
+        return ReviewResult(folder, [FileChange(os.curdir, "modified", False, None)], [], str(backup.folder))
 
-    saved = Backup(call.gateway.places.state / "replaced")
+    backup = Backup(call.gateway.places.state / "replaced")
     try:
-        settled = await _with_changes(call, request, drop)
-    except CopyTooLarge as unlistable:
-        settled = await to_thread_uncancellable(drop_unread, unlistable)
-    return _recorded(call, "discarded", settled)
+        result = await _with_changes(call, request, drop)
+    except CopyTooLarge as too_large:
+        result = await to_thread_uncancellable(discard_whole_copy, too_large)
+    return _record(call, "discarded", result)
 
 
-def _recorded(call: Call, verdict: str, settled: ReviewResult) -> ReviewResult:
-    """The changes are the folder's, so each of its sandboxes in review has the event."""
-    for sandbox in call.gateway.sandboxes.values() if settled.done else ():
-        space = sandbox.plan and sandbox.plan.workspace
-        if space and (space.path, space.mode) == (settled.folder, "review"):
-            paths = [change.path for change in settled.done]
+def _record(call: Call, verdict: str, result: ReviewResult) -> ReviewResult:
+    """Record the event in every sandbox that has the folder in review, since the changes belong to the folder."""
+    for sandbox in call.gateway.sandboxes.values():
+        workspace = sandbox.plan and sandbox.plan.workspace
+        if result.done and workspace and (workspace.path, workspace.mode) == (result.folder, "review"):
+            paths = [change.path for change in result.done]
             sandbox.record("reviewed", by=call.principal.label, verdict=verdict, paths=paths)
-    return settled
+    return result
 
 
 async def _with_changes(
     call: Call, request: SelectChanges, work: Callable[[WorkspaceCopy, list[PendingChange]], T]
 ) -> T:
+    """Call `work` in a thread, with the locked copy and the changes that the request selects."""
+
     def run() -> T:
-        folder = _folder(call, request)
+        folder = _reviewed_folder(call, request)
         with WorkspaceCopy.open(reviews.review_dir(call.gateway.places, folder), folder) as copy:
-            return work(copy, _chosen(copy.changes(), _paths(request, folder), folder))
+            return work(copy, _select(copy.changes(), _selected_paths(request, folder), folder))
 
     async with call.reading():
         return await to_thread_uncancellable(run)
 
 
-def _folder(call: Call, request: SelectChanges) -> str:
-    places, plan = call.gateway.places, call.addressed and call.addressed.plan
+def _reviewed_folder(call: Call, request: SelectChanges) -> str:
+    """Return the folder in review that a request means, by its sandbox or else by its folder."""
+    places = call.gateway.places
+    plan = call.addressed and call.addressed.plan
     if plan:
         folder = plan.workspace.path if plan.workspace.mode == "review" else None
     elif request.sandbox:
@@ -116,9 +116,9 @@ def _folder(call: Call, request: SelectChanges) -> str:
     else:
         folder = None
     if not (plan or folder) and request.folder:
-        here = os.path.realpath(request.folder)
-        folder = reviews.enclosing_reviewed_folder(places, here) or reviews.enclosing_reviewed_folder(
-            places, os.path.join(here, DEDICATED)
+        location = os.path.realpath(request.folder)
+        folder = reviews.enclosing_reviewed_folder(places, location) or reviews.enclosing_reviewed_folder(
+            places, os.path.join(location, DEDICATED)
         )
     if folder is None:
         raise SandboxError(
@@ -129,15 +129,17 @@ def _folder(call: Call, request: SelectChanges) -> str:
     return folder
 
 
-def _paths(request: SelectChanges, top: str) -> list[str]:
-    """To name something below the top is to mean that alone."""
-    place = os.path.realpath(request.folder or top)
-    return request.paths or ([os.path.relpath(place, top)] if place != top and within(place, top) else [])
+def _selected_paths(request: SelectChanges, top: str) -> list[str]:
+    """Return the paths that a request selects in the folder `top`. Naming a folder below `top` selects only that."""
+    location = os.path.realpath(request.folder or top)
+    if not request.paths and location != top and within(location, top):
+        return [os.path.relpath(location, top)]
+    return request.paths
 
 
-def _chosen(changes: list[PendingChange], paths: Sequence[str], folder: str) -> list[PendingChange]:
-    """A name that is not UTF-8 is given as it is shown."""
-    shown = {printable(change.path): None for change in changes}
+def _select(changes: list[PendingChange], paths: Sequence[str], folder: str) -> list[PendingChange]:
+    """Return the changes at or below `paths`, or all if there are none. Names are compared as the diff shows them."""
+    shown = {printable(change.path) for change in changes}
     wanted = [printable(os.path.relpath(os.path.join(folder, path), folder)) for path in paths]
     if not wanted or "." in wanted:
         return changes
@@ -152,7 +154,7 @@ def _chosen(changes: list[PendingChange], paths: Sequence[str], folder: str) -> 
 
 
 def _token(changes: Sequence[PendingChange]) -> str:
-    """Name both sides of each change, since a diff shows both and `force` overwrites the real one."""
+    """Return a digest of both sides of each change, since a diff shows both and `force` overwrites the real one."""
     return digest(*((change.path, change.real, change.copy) for change in changes), length=24)
 
 
@@ -165,14 +167,14 @@ def _describe(change: PendingChange, held: str | None) -> FileChange:
     return FileChange(printable(change.path), change.kind, change.conflict, held)
 
 
-def _outcome(
-    copy: WorkspaceCopy, changes: Sequence[PendingChange], left: dict[str, str], saved: Backup
+def _result(
+    copy: WorkspaceCopy, changes: Sequence[PendingChange], failures: dict[str, str], backup: Backup
 ) -> ReviewResult:
     return ReviewResult(
         copy.real.path,
-        [_describe(change, None) for change in changes if change.path not in left],
-        [_describe(change, left[change.path]) for change in changes if change.path in left],
-        str(saved.folder) if saved.folder.exists() else None,
+        [_describe(change, None) for change in changes if change.path not in failures],
+        [_describe(change, failures[change.path]) for change in changes if change.path in failures],
+        str(backup.folder) if backup.folder.exists() else None,
     )
 
 

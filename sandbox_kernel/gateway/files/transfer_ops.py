@@ -1,4 +1,4 @@
-"""The operations that copy between the host and a guest."""
+"""The operations that copy between the host and a guest: upload, download, and the mirrors that `sync` starts."""
 
 import asyncio
 import os
@@ -21,93 +21,96 @@ MAX_MIRRORS = 16
 
 
 async def upload_files(call: Call, request: f.Upload) -> f.Transfer:
-    tally = TransferProgress(call.emit)
+    progress = TransferProgress(call.emit)
     async with guest_files(call) as files:
-        bounds = await _bounds(call, files, request.source)
-        bounds.require_readable()
-        target = escape_path(await upload(files, bounds, _target(request), tally))
-    call.record("file-written", path=target, size=tally.size, files=tally.files)
-    await tally.finish()
-    return tally.describe(escape_path(bounds.top), target)
+        allowed = await _allowed_paths(call, files, request.source)
+        allowed.require_readable()
+        target = escape_path(await upload(files, allowed, _target(request), progress))
+    call.record("file-written", path=target, size=progress.size, files=progress.files)
+    await progress.finish()
+    return progress.describe(escape_path(allowed.top), target)
 
 
 async def download_files(call: Call, request: f.Download) -> f.Transfer:
-    tally, saved = TransferProgress(call.emit), Backup(call.gateway.places.state / "replaced")
+    progress = TransferProgress(call.emit)
+    backup = Backup(call.gateway.places.state / "replaced")
     async with guest_files(call) as files:
-        bounds = await _bounds(call, files, request.target)
-        download = Download(files, guest_path(request.source), bounds, saved if request.overwrite else None, tally)
+        allowed = await _allowed_paths(call, files, request.target)
+        download = Download(files, guest_path(request.source), allowed, backup if request.overwrite else None, progress)
         await download.run(is_a_folder=request.target.endswith("/"))
-    call.record("file-read", path=request.source, size=tally.size, files=tally.files)
-    await tally.finish()
-    transfer = tally.describe(request.source, escape_path(download.target))
-    transfer.saved = escape_path(str(saved.folder)) if await asyncio.to_thread(saved.folder.exists) else None
+    call.record("file-read", path=request.source, size=progress.size, files=progress.files)
+    await progress.finish()
+    transfer = progress.describe(request.source, escape_path(download.target))
+    if await asyncio.to_thread(backup.folder.exists):
+        transfer.saved = escape_path(str(backup.folder))
     return transfer
 
 
 async def start_sync(call: Call, request: f.StartSync) -> f.SyncStatus:
-    syncs, tally = call.sandbox.feature(FolderMirrors).by_target, TransferProgress(call.emit)
+    mirrors = _mirrors(call)
+    progress = TransferProgress(call.emit)
     async with guest_files(call) as files:
-        bounds, target = (
-            await _bounds(call, files, request.source),
-            posixpath.normpath(files.absolute(_target(request))),
-        )
-        bounds.require_readable()
-        await _require_apart(files, bounds.top, target)
-        if target in syncs:
+        allowed = await _allowed_paths(call, files, request.source)
+        target = posixpath.normpath(files.absolute(_target(request)))
+        allowed.require_readable()
+        await _require_apart(files, allowed.top, target)
+        if target in mirrors:
             raise SandboxError(
                 "name_taken", f"{printable_path(target)} follows a folder already.", "Stop that sync first."
             )
-        if len(syncs) >= MAX_MIRRORS:
+        if len(mirrors) >= MAX_MIRRORS:
             raise SandboxError(
                 "too_large", f"A sandbox may have {MAX_MIRRORS} syncs.", "Sync the folder that holds them."
             )
-        sync = syncs[target] = FolderMirror(call.sandbox, bounds, target, call.principal.label)
+        mirror = FolderMirror(call.sandbox, allowed, target, call.principal.label)
+        mirrors[target] = mirror
         try:
-            await sync.start(tally)
+            await mirror.start(progress)
         except BaseException:
-            await _stop(call, sync)
+            await _stop(call, mirror)
             raise
-    await tally.finish()
-    return sync.describe()
+    await progress.finish()
+    return mirror.describe()
 
 
 async def stop_sync(call: Call, request: f.StopSync) -> f.Syncs:
-    chosen, plan = _visible(call), call.sandbox.plan
+    chosen = _visible_mirrors(call)
+    plan = call.sandbox.plan
     if request.target and plan:
         target = posixpath.normpath(posixpath.join(plan.workspace.cwd, guest_path(request.target)))
-        if not (chosen := [sync for sync in chosen if sync.target == target]):
+        chosen = [mirror for mirror in chosen if mirror.target == target]
+        if not chosen:
             raise SandboxError(
                 "no_such_sync", f"{printable_path(target)} follows no folder.", "`sync list` shows those that do."
             )
-    await asyncio.gather(*(_stop(call, sync) for sync in chosen))
-    return f.Syncs([sync.describe() for sync in chosen])
+    await asyncio.gather(*(_stop(call, mirror) for mirror in chosen))
+    return f.Syncs([mirror.describe() for mirror in chosen])
 
 
 async def list_syncs(call: Call, request: Addressed) -> f.Syncs:
-    return f.Syncs([sync.describe() for sync in _visible(call)])
+    return f.Syncs([mirror.describe() for mirror in _visible_mirrors(call)])
 
 
-def _visible(call: Call) -> list[FolderMirror]:
-    """An agent sees and stops only its own."""
-    return [
-        sync
-        for sync in call.sandbox.feature(FolderMirrors).by_target.values()
-        if call.principal.agent in (None, sync.by)
-    ]
+def _mirrors(call: Call) -> dict[str, FolderMirror]:
+    return call.sandbox.feature(FolderMirrors).by_target
 
 
-async def _stop(call: Call, sync: FolderMirror) -> None:
-    if call.sandbox.feature(FolderMirrors).by_target.get(sync.target) is sync:
-        del call.sandbox.feature(FolderMirrors).by_target[sync.target]
-    await sync.stop()
+def _visible_mirrors(call: Call) -> list[FolderMirror]:
+    """Return the mirrors that the caller may see and stop. An MCP client gets only those that it started."""
+    return [mirror for mirror in _mirrors(call).values() if call.principal.agent in (None, mirror.by)]
 
 
-async def _bounds(call: Call, files: GuestFiles, path: str) -> AllowedPaths:
-    top, roots = (
-        await asyncio.to_thread(call.host_path, unescape_path(path)),
-        call.client.grant and call.client.grant.roots,
-    )
-    return await asyncio.to_thread(AllowedPaths, top, roots or (), files.plan, call.gateway.write_history)
+async def _stop(call: Call, mirror: FolderMirror) -> None:
+    if _mirrors(call).get(mirror.target) is mirror:
+        del _mirrors(call)[mirror.target]
+    await mirror.stop()
+
+
+async def _allowed_paths(call: Call, files: GuestFiles, path: str) -> AllowedPaths:
+    top = await asyncio.to_thread(call.host_path, unescape_path(path))
+    grant = call.client.grant
+    roots = grant.roots if grant else ()
+    return await asyncio.to_thread(AllowedPaths, top, roots, files.plan, call.gateway.write_history)
 
 
 def _target(request: f.Upload | f.StartSync) -> str:
@@ -115,17 +118,20 @@ def _target(request: f.Upload | f.StartSync) -> str:
 
 
 async def _require_apart(files: GuestFiles, source: str, target: str) -> None:
-    """A target that is mounted from inside the source would be copied into itself for ever."""
+    """Refuse a target that is mounted from inside the source, which would be copied into itself for ever."""
     missing = ""
-    while not (there := await files.find(target)) and target.strip("/"):
-        target, missing = posixpath.dirname(target), f"/{posixpath.basename(target)}{missing}"
-    really = (there.path.rstrip("/") if there else "") + missing
-    mounts = [mount for mount in files.plan.mounts if within(really, mount.target)]
+    while not (existing := await files.find(target)) and target.strip("/"):
+        target, name = posixpath.split(target)
+        missing = f"/{name}{missing}"
+    real_target = (existing.path.rstrip("/") if existing else "") + missing
+    mounts = [mount for mount in files.plan.mounts if within(real_target, mount.target)]
     mount = max(mounts, key=lambda mount: len(mount.target), default=None)
-    if mount and mount.writable and within(mount.source + really.removeprefix(mount.target), source):
+    if mount and mount.writable and within(mount.source + real_target.removeprefix(mount.target), source):
         raise SandboxError(
             "bad_request",
-            printable(f"{escape_path(really)} is shared with the host, where it lies within {escape_path(source)}."),
+            printable(
+                f"{escape_path(real_target)} is shared with the host, where it lies within {escape_path(source)}."
+            ),
             "The sandbox sees its workspace as it changes, with no sync. For a copy, choose a target such as ~/copy.",
         )
 
