@@ -1,4 +1,4 @@
-"""Exporting a snapshot as a file, and importing one."""
+"""The operations that export a snapshot to a file, and import one."""
 
 import asyncio
 import concurrent.futures
@@ -27,32 +27,33 @@ from . import ops, save, volume_ops
 
 T = TypeVar("T")
 
-_INTERVAL = 0.2
+_REPORT_INTERVAL = 0.2
 
 
 async def export(call: Call, request: s.ExportSnapshot) -> s.ExportResult:
-    blobs, abandoned = call.gateway.snapshot_store.blobs, threading.Event()
-    progress = _bar(call, abandoned)
+    blobs = call.gateway.snapshot_store.blobs
+    cancelled = threading.Event()
+    progress = _progress_reporter(call, cancelled)
 
     def work() -> s.ExportResult:
-        folder, name = os.path.split(path := call.host_path(request.path))
-        with translate_os_errors(), blobs.shared_lock(), _opened(SafeDir, folder) as tree:
-            record, there = find_snapshot(ops.visible(call), request.name, None), tree.stat(name or ".")
-            if there and not (request.overwrite and there.is_file):
-                hint = "Pass `overwrite`, or name another." if there.is_file else "Name a file."
+        path = call.host_path(request.path)
+        folder, name = os.path.split(path)
+        with translate_os_errors(), blobs.shared_lock(), _open_or_explain(SafeDir, folder) as directory:
+            record = find_snapshot(ops.visible(call), request.name, None)
+            existing = directory.stat(name or ".")
+            if existing and not (request.overwrite and existing.is_file):
+                hint = "Pass `overwrite`, or name another." if existing.is_file else "Name a file."
                 raise SandboxError("file_exists", printable(f"{path} is there already."), hint)
-            draft = tree.atomic_file(name, 0o600, time.time_ns())
-            try:
-                archive.write(blobs, record, draft.write, progress)
-                return s.ExportResult(wellformed(path), draft.commit(there).size)
-            finally:
-                draft.close()
+            with directory.atomic_file(name, 0o600, time.time_ns()) as file:
+                archive.write(blobs, record, file.write, progress)
+                return s.ExportResult(wellformed(path), file.commit(existing).size)
 
-    return await to_thread_cancellable(abandoned.set, work)
+    return await to_thread_cancellable(cancelled.set, work)
 
 
 async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
-    snapshot_store, owner = call.gateway.snapshot_store, call.principal.owner
+    snapshot_store = call.gateway.snapshot_store
+    owner = call.principal.owner
     name = request.name and argument("snapshot's name", values.name, request.name)
     path = await asyncio.to_thread(call.host_path, request.path)
     folder = await asyncio.to_thread(call.host_path, request.folder) if request.folder else ""
@@ -60,30 +61,35 @@ async def import_(call: Call, request: s.ImportSnapshot) -> s.Snapshot:
         raise SandboxError("not_a_folder", printable(f"{folder} is not a folder."), "Name a workspace.")
     await to_thread_uncancellable(storage_limits.check_count, snapshot_store, owner, None)
 
+    def check_name(stored_name: str) -> None:
+        snapshot_store.catalog.check_name(owner, folder, name or stored_name)
+
     def work(batch: BlobBatch, progress: archive.OnProgress) -> SnapshotRecord:
-        with _opened(SafeDir, os.path.dirname(path)) as tree, _opened(tree.open, os.path.basename(path), path) as file:
-            reader = archive.ArchiveReader(file, path, progress)
-            own, about = reader.take(batch, lambda own: snapshot_store.catalog.check_name(owner, folder, name or own))
-        return snapshot_store.publish(batch, name or own, (owner, folder, None), about)
+        with (
+            _open_or_explain(SafeDir, os.path.dirname(path)) as directory,
+            _open_or_explain(directory.open, os.path.basename(path), path) as file,
+        ):
+            stored_name, about = archive.ArchiveReader(file, path, progress).take(batch, check_name)
+        return snapshot_store.publish(batch, name or stored_name, (owner, folder, None), about)
 
-    async with save.adding(snapshot_store, await volume_ops.room_for(call, request.caller)) as batch:
-        return ops.describe(
-            await to_thread_cancellable(batch.cancelled.set, work, batch, _bar(call, batch.cancelled)), []
-        )
+    async with save.open_batch(snapshot_store, await volume_ops.storage_allowance(call, request.caller)) as batch:
+        progress = _progress_reporter(call, batch.cancelled)
+        return ops.describe(await to_thread_cancellable(batch.cancelled.set, work, batch, progress), [])
 
 
-def _opened(how: Callable[[str], T], path: str, shown: str | None = None) -> T:
+def _open_or_explain(open_path: Callable[[str], T], path: str, shown: str | None = None) -> T:
     try:
-        return how(path)
+        return open_path(path)
     except OSError as error:
         reasons = {errno.ENOENT: "no_such_file", errno.EACCES: "permission_denied", errno.ENOTDIR: "not_a_folder"}
         message = printable(f"{shown or path} cannot be used: {error.strerror}.")
         raise SandboxError(reasons.get(error.errno or 0, "not_a_file"), message, "Check the path.") from None
 
 
-def _bar(call: Call, abandoned: threading.Event) -> archive.OnProgress:
-    """For another thread."""
-    loop, due = asyncio.get_running_loop(), time.monotonic() + _INTERVAL
+def _progress_reporter(call: Call, cancelled: threading.Event) -> archive.OnProgress:
+    """Return a callback for a worker thread. It sends progress events, and raises once `cancelled` is set."""
+    loop = asyncio.get_running_loop()
+    due = time.monotonic() + _REPORT_INTERVAL
 
     async def emit(event: m.Event) -> None:
         with contextlib.suppress(OSError):
@@ -91,13 +97,13 @@ def _bar(call: Call, abandoned: threading.Event) -> archive.OnProgress:
 
     def report(done: int, total: int) -> None:
         nonlocal due
-        if abandoned.is_set():
+        if cancelled.is_set():
             raise BatchCancelled
         if time.monotonic() > due:
-            due = time.monotonic() + _INTERVAL
+            due = time.monotonic() + _REPORT_INTERVAL
             sending = asyncio.run_coroutine_threadsafe(emit(m.Event(done=done, total=total)), loop)
-            while not concurrent.futures.wait([sending], _INTERVAL).done:
-                if abandoned.is_set():
+            while not concurrent.futures.wait([sending], _REPORT_INTERVAL).done:
+                if cancelled.is_set():
                     sending.cancel()
                     raise BatchCancelled
 

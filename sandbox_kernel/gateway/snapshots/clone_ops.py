@@ -1,4 +1,4 @@
-"""A sandbox that begins as a copy of another."""
+"""The `clone` operation, which starts a new sandbox from a snapshot of another."""
 
 import secrets
 
@@ -18,28 +18,34 @@ from . import ops
 
 
 async def clone(call: Call, request: s.Clone) -> Status:
-    source, plan = call.sandbox, call.sandbox.require_plan()
+    source = call.sandbox
+    plan = source.require_plan()
     if call.principal.agent not in (None, source.identity.agent):
         raise SandboxError("forbidden", "An agent may clone only the sandboxes that it created.", "Ask the user to.")
     if request.same_folder and not plan.workspace.shared:
         raise SandboxError("bad_request", "This sandbox's workspace is its own.", "Leave `same_folder` out.")
-    readable = {volume.target: f"{volume.name}:ro" for volume in plan.volumes if not volume.writable}
-    keys = {"keep": False, "snapshot": "", "volumes": readable}
+    read_only = {volume.target: f"{volume.name}:ro" for volume in plan.volumes if not volume.writable}
+    overrides = source.planner.request.overrides | {"keep": False, "snapshot": "", "volumes": read_only}
+    if source.layer.image:
+        overrides["image"] = source.layer.image
     create = msgspec.structs.replace(
         source.planner.request,
         caller=source.planner.caller,
-        **{key: getattr(request, key) for key in ("name", "title", "lifetime")},
-        **dict.fromkeys(("kernel_id", "snapshot", "image")),
+        name=request.name,
+        title=request.title,
+        lifetime=request.lifetime,
+        kernel_id=None,
+        snapshot=None,
+        image=None,
         workspace=plan.workspace.cwd if request.same_folder else None,
-        overrides=source.planner.request.overrides
-        | keys
-        | ({"image": source.layer.image} if source.layer.image else {}),
+        overrides=overrides,
     )
     await create_ops.check(call, create)
     use = source.layers.use(f"clone {secrets.token_hex(4)}")
 
     def prepare(new: Sandbox) -> None:
-        if not request.same_folder and any((folder := new.planner.folders.own_workspace).glob("*")):
+        folder = new.planner.folders.own_workspace
+        if not request.same_folder and any(folder.glob("*")):
             message = f"An earlier sandbox named {quoted(new.identity.name)} has left a workspace."
             raise SandboxError("name_taken", message, printable(f"Pick another name, or remove {folder}."))
         new.layers.first = record
@@ -51,13 +57,14 @@ async def clone(call: Call, request: s.Clone) -> Status:
                 new.notices.show(
                     f"The volume {volume.name} takes one writer, so this clone does not have it.", keep=True
                 )
-        if (masked := [file.name for file in plan.mount_plan.masked.needed]) and not request.same_folder:
+        masked = [file.name for file in plan.mount_plan.masked.needed]
+        if masked and not request.same_folder:
             new.notices.show(f"This clone does not have the files that hold credentials: {some_of(masked)}.", keep=True)
-        for name, why in record.about.unsaved.items():
-            new.notices.show(f"The variable {name} was not copied: {why}", keep=True)
+        for name, reason in record.about.unsaved.items():
+            new.notices.show(f"The variable {name} was not copied: {reason}", keep=True)
 
     try:
-        record = await ops.take(call, None, use, request.variables, not request.same_folder)
+        record = await ops.take_snapshot(call, None, use, request.variables, not request.same_folder)
         status = await create_ops.start(call, create, prepare)
     finally:
         await to_thread_uncancellable(call.gateway.snapshot_store.release, use.sandbox, use.purpose)

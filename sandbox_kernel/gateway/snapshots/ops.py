@@ -1,4 +1,4 @@
-"""Saving, restoring, listing and deleting snapshots, and undoing cells."""
+"""The operations that save, restore, list and delete snapshots, and that undo cells."""
 
 import contextlib
 import os
@@ -31,21 +31,22 @@ from ..workspace_sync.scheduler import WorkspaceSync
 from . import save as saving
 from .checkpoints import Checkpoint, Checkpoints
 
-_PATIENCE = 2
-_MOST_LEFT = 100
-_MOST_PREVIEWED = 5000
+_GARBAGE_LOCK_TIMEOUT = 2
+_MAX_LEFT_PATHS = 100
+_MAX_PREVIEWED_PATHS = 5000
 
 
 async def save(call: Call, request: s.SaveSnapshot) -> s.Snapshot:
     name = argument("snapshot's name", values.name, request.name)
-    record = await take(call, name, None, request.variables, request.workspace, request.dump)
+    record = await take_snapshot(call, name, None, request.variables, request.workspace, request.dump)
     call.record("snapshot-saved", snapshot=name, id=record.id, added=record.added)
     return describe(record, [])
 
 
-async def take(
+async def take_snapshot(
     call: Call, name: str | None, use: StorageUse | None, with_variables: bool, workspace: bool, dump: str | None = None
 ) -> SnapshotRecord:
+    """Take a snapshot of the call's sandbox. `dump` names variables that the calling kernel has written already."""
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
     plan = box.plan
@@ -53,15 +54,21 @@ async def take(
         sandbox.layers.snapshot_store.catalog.check_name, sandbox.layers.owner, plan.workspace.path, name
     )
 
-    # Never in the notebook's kernel for a guest, whose own cell would wait for it.
+    # A guest's call cannot use the notebook's kernel, which is busy with the cell that waits for this reply.
     notebook = sandbox.relay.kernel if plan.kernel.is_ipython and not call.principal.sandbox else None
     run = sandbox.feature(Kernels).runner(box, notebook, call.progress)
     async with contextlib.AsyncExitStack() as stack:
         if with_variables and not dump:
             dump = await stack.enter_async_context(namespace.dumped(run, box.files))
-        is_users, dump = call.principal.role is Role.USER, dump if with_variables else None
-        order = saving.SaveRequest(name, use, dump, workspace, None, is_users, sandbox.identity.agent)
-        return await sandbox.unless_destroyed(saving.save(sandbox, box, order))
+        save_request = saving.SaveRequest(
+            name=name,
+            use=use,
+            dump=dump if with_variables else None,
+            workspace=workspace,
+            is_users=call.principal.role is Role.USER,
+            agent=sandbox.identity.agent,
+        )
+        return await sandbox.unless_destroyed(saving.save(sandbox, box, save_request))
 
 
 async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
@@ -74,20 +81,21 @@ async def restore(call: Call, request: s.RestoreSnapshot) -> s.RestoreResult:
         raise SandboxError("bad_request", message, "Add `workspace`, or leave them out.")
     check_lock(call, record)
 
-    async def then(plan: Plan) -> None:
+    async def afterwards(plan: Plan) -> None:
         call.record("restored", snapshot=record.name, id=record.id, workspace=request.workspace)
 
-    change = _going_back(call, "restored", record, request.variables)
+    replacement = _replacement_for(call, "restored", record, request.variables)
     if request.dry_run:
         return await _dry_run(call, record, plan)
     files = _WorkspaceRestore(call.sandbox, record, request.as_shown)
-    change = replace(change, restore_workspace=files.begin if request.workspace else None, afterwards=(then,))
-    is_pending = await call.replace_box(change)
+    is_pending = await call.replace_box(
+        replace(replacement, restore_workspace=files.begin if request.workspace else None, afterwards=(afterwards,))
+    )
     return s.RestoreResult(
         snapshot=describe(record, await to_thread_uncancellable(call.gateway.snapshot_store.catalog.uses)),
         pending=is_pending,
         saved=files.backup,
-        left=[printable(path) for path in files.left[:_MOST_LEFT]],
+        left=[printable(path) for path in files.left[:_MAX_LEFT_PATHS]],
     )
 
 
@@ -109,7 +117,7 @@ class _WorkspaceRestore:
         assert digest
         blobs = self._sandbox.layers.snapshot_store.blobs
         sync = self._sandbox.feature(WorkspaceSync)
-        target = saving.place_of(plan)
+        target = saving.workspace_target(plan)
         await sync.sync()
         with translate_os_errors():
             directory = target.open()
@@ -128,25 +136,25 @@ class _WorkspaceRestore:
 async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreResult:
     """List what restoring a snapshot's workspace would do to the files, and change nothing."""
     blobs = call.sandbox.layers.snapshot_store.blobs
-    place = saving.place_of(plan)
+    target = saving.workspace_target(plan)
 
     def work() -> s.RestoreResult:
         assert record.about.workspace
-        with translate_os_errors(), place.open() as tree:
-            found = plan_restore(blobs.manifest(record.about.workspace), place, tree)
+        with translate_os_errors(), target.open() as directory:
+            found = plan_restore(blobs.manifest(record.about.workspace), target, directory)
         paths: dict[str, list[str]] = {"deleted": [], "overwritten": [], "added": []}
         for path, effect in found.effects().items():
             paths[effect].append(printable(path))
         preview = s.RestorePreview(
-            folder=wellformed(place.path),
+            folder=wellformed(target.path),
             counts={effect: len(listed) for effect, listed in paths.items()},
             token=found.token(),
-            **{effect: listed[:_MOST_PREVIEWED] for effect, listed in paths.items()},
+            **{effect: listed[:_MAX_PREVIEWED_PATHS] for effect, listed in paths.items()},
         )
         return s.RestoreResult(
             snapshot=describe(record, call.gateway.snapshot_store.catalog.uses()),
             pending=False,
-            left=[printable(path) for path in sorted(found.held)[:_MOST_LEFT]],
+            left=[printable(path) for path in sorted(found.held)[:_MAX_LEFT_PATHS]],
             preview=preview,
         )
 
@@ -156,20 +164,21 @@ async def _dry_run(call: Call, record: SnapshotRecord, plan: Plan) -> s.RestoreR
 
 
 async def undo(call: Call, request: s.Undo) -> s.UndoResult:
-    checkpoints, point = call.sandbox.feature(Checkpoints), _checkpoint(call.sandbox, request)
+    checkpoints = call.sandbox.feature(Checkpoints)
+    point = _find_checkpoint(call.sandbox, request)
     assert point.record
 
-    async def then(plan: Plan) -> None:
+    async def afterwards(plan: Plan) -> None:
         call.record("restored", cell=point.turn.number)
         await checkpoints.forget_from(point)
         for note in await to_thread_uncancellable(checkpoints.put_files_back, point, plan):
             call.sandbox.notices.show(note, keep=True)
 
-    change = _going_back(call, "put back", point.record, True)
-    change = replace(change, undoes_since=point.record.about.created, afterwards=(then,))
-    return s.UndoResult(
-        cell=point.turn.number, pending=await call.replace_box(change), unsaved=point.record.about.unsaved
+    replacement = _replacement_for(call, "put back", point.record, with_variables=True)
+    is_pending = await call.replace_box(
+        replace(replacement, undoes_since=point.record.about.created, afterwards=(afterwards,))
     )
+    return s.UndoResult(cell=point.turn.number, pending=is_pending, unsaved=point.record.about.unsaved)
 
 
 async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
@@ -179,30 +188,31 @@ async def list_all(call: Call, request: s.ListSnapshots) -> s.Snapshots:
         sandbox = call.gateway.find(request.of)
         if sandbox and not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target):
             records = [record for record in records if record.folder == sandbox.require_plan().workspace.path]
-        elif not (records := [record for record in records if record.about.source == request.of]):
-            raise no_sandbox(quoted(request.of))
+        else:
+            records = [record for record in records if record.about.source == request.of]
+            if not records:
+                raise no_sandbox(quoted(request.of))
     uses = await to_thread_uncancellable(call.gateway.snapshot_store.catalog.uses)
-    is_users = call.principal.role is Role.USER
-    own = {box.identity.id for box in _usable(call)}
-    return s.Snapshots([describe(r, [use for use in uses if is_users or use.sandbox in own]) for r in records])
+    if call.principal.role is not Role.USER:
+        usable_ids = {sandbox.identity.id for sandbox in _usable_sandboxes(call)}
+        uses = [use for use in uses if use.sandbox in usable_ids]
+    return s.Snapshots([describe(record, uses) for record in records])
 
 
 async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
-    snapshot_store, caller = (
-        call.gateway.snapshot_store,
-        call.addressed.planner.caller if call.addressed else request.caller,
-    )
+    snapshot_store = call.gateway.snapshot_store
+    caller = call.addressed.planner.caller if call.addressed else request.caller
 
     def work() -> SnapshotRecord:
         record = find_snapshot(visible(call), request.name, None)
         named = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.write_history)[0].snapshots if caller else {}
-        # Or a guest could put its own in the place of one that other folders' sandboxes start from.
+        # A snapshot that a profile starts from must stay. Otherwise a guest could put its own in that one's place.
         if profile := named.get(record.id) or (_is_first(snapshot_store, record) and named.get(str(record.name))):
             message = f"{record.label} is what the profile {profile} starts from."
             raise SandboxError("in_use", message, "Take `snapshot` out of that profile in sandbox.toml first.")
         snapshot_store.catalog.remove_name(record)
-        with contextlib.suppress(SandboxError):  # it has gone even so, and `prune` frees its space
-            snapshot_store.collect_garbage(_PATIENCE)
+        with contextlib.suppress(SandboxError):  # the snapshot is deleted even so, and `prune` frees its space
+            snapshot_store.collect_garbage(_GARBAGE_LOCK_TIMEOUT)
         return record
 
     async with call.reading():
@@ -210,9 +220,11 @@ async def delete(call: Call, request: s.DeleteSnapshot) -> s.Snapshot:
 
 
 async def fill_workspace(sandbox: Sandbox) -> None:
-    """For a new sandbox. Only a workspace that is its own, and empty, gets the snapshot's."""
-    plan, base, blobs = sandbox.require_plan(), sandbox.layer.base, sandbox.layers.snapshot_store.blobs
-    if not (base and (digest := base.about.workspace)):
+    """Give a new sandbox the workspace files of its snapshot, but only if its workspace is its own and is empty."""
+    plan = sandbox.require_plan()
+    base = sandbox.layer.base
+    digest = base and base.about.workspace
+    if not (base and digest):
         return
     if plan.workspace.shared or os.listdir(plan.workspace.path):
         sandbox.notices.show(
@@ -221,26 +233,39 @@ async def fill_workspace(sandbox: Sandbox) -> None:
         return
 
     def work() -> None:
-        place = saving.place_of(plan)
-        with translate_os_errors(), place.open() as tree, Transaction(tree, plan.folders.places.state) as change:
-            restore_files(blobs, blobs.manifest(digest), place, change)
+        blobs = sandbox.layers.snapshot_store.blobs
+        target = saving.workspace_target(plan)
+        with (
+            translate_os_errors(),
+            target.open() as directory,
+            Transaction(directory, plan.folders.places.state) as transaction,
+        ):
+            restore_files(blobs, blobs.manifest(digest), target, transaction)
 
     await to_thread_uncancellable(work)
 
 
 def visible(call: Call) -> list[SnapshotRecord]:
-    """Blocks. A guest has its workspace's. An agent has its sandboxes' workspaces', and any from its own."""
-    records, principal = call.gateway.snapshot_store.named(call.principal.owner), call.principal
+    """Return the named snapshots that the caller may see. This blocks.
+
+    The user sees all. A guest sees those of its workspace. An MCP client sees those of its sandboxes' workspaces, and
+    any that were saved from a sandbox that it created.
+    """
+    principal = call.principal
+    records = call.gateway.snapshot_store.named(principal.owner)
     if principal.role is Role.USER:
         return records
-    folders = {box.plan.workspace.path for box in _usable(call) if box.plan}
-    if principal.agent and call.addressed:  # not from one of the user's workspaces into another sandbox
+    folders = {sandbox.plan.workspace.path for sandbox in _usable_sandboxes(call) if sandbox.plan}
+    if principal.agent and call.addressed:  # it may not carry one workspace's snapshot into another's sandbox
         folders = {call.addressed.require_plan().workspace.path}
     return [r for r in records if r.folder in folders or (principal.agent and r.agent == principal.agent)]
 
 
 def check_lock(call: Call, record: SnapshotRecord) -> None:
-    """It may hold what was opened only because the network had been given up."""
+    """Refuse to restore a snapshot from after `net lock` into an unlocked sandbox, unless the user asks.
+
+    The snapshot may hold data that was opened only because the network had been given up.
+    """
     if (
         record.about.locked
         and call.principal.role is not Role.USER
@@ -258,7 +283,12 @@ def describe(record: SnapshotRecord, uses: Sequence[StorageUse]) -> s.Snapshot:
         id=record.id,
         name=record.name or "",
         folder=wellformed(record.folder) or None,
-        **{key: getattr(about, key) for key in ("source", "created", "size", "files", "image", "python")},
+        source=about.source,
+        created=about.created,
+        size=about.size,
+        files=about.files,
+        image=about.image,
+        python=about.python,
         added=record.added,
         workspace=about.workspace is not None,
         variables=about.variables,
@@ -267,19 +297,20 @@ def describe(record: SnapshotRecord, uses: Sequence[StorageUse]) -> s.Snapshot:
     )
 
 
-def _usable(call: Call) -> list[Sandbox]:
-    boxes = list(call.gateway.sandboxes.values())
-    return [box for box in boxes if not authorize(call.principal, s.SNAPSHOT_LIST, box.target)]
+def _usable_sandboxes(call: Call) -> list[Sandbox]:
+    sandboxes = list(call.gateway.sandboxes.values())
+    return [sandbox for sandbox in sandboxes if not authorize(call.principal, s.SNAPSHOT_LIST, sandbox.target)]
 
 
 def _is_first(snapshot_store: SnapshotStore, record: SnapshotRecord) -> bool:
-    """Whether it is the first of its name, which a profile's name then meant."""
+    """Return True if no older snapshot has this one's name. A name in a profile means the oldest."""
     return next(other for other in snapshot_store.named(record.owner) if other.name == record.name).id == record.id
 
 
-def _going_back(call: Call, done: str, record: SnapshotRecord, with_variables: bool) -> Replacement:
+def _replacement_for(call: Call, done: str, record: SnapshotRecord, with_variables: bool) -> Replacement:
     compatibility.check_machine(record)
-    layer, image = call.sandbox.layer, call.sandbox.require_plan().settings.profile.image
+    layer = call.sandbox.layer
+    image = call.sandbox.require_plan().settings.profile.image
     derived_from = layer.base_image or layer.image
     images = compatibility.image_for(record, image, derived_from, call.principal.role is Role.USER)
     return Replacement(
@@ -300,7 +331,7 @@ def _check_workspace(call: Call, record: SnapshotRecord, plan: Plan) -> None:
         )
 
 
-def _checkpoint(sandbox: Sandbox, request: s.Undo) -> Checkpoint:
+def _find_checkpoint(sandbox: Sandbox, request: s.Undo) -> Checkpoint:
     if not sandbox.require_plan().settings.profile.checkpoints:
         hint = "Set `checkpoints = 5` in sandbox.toml, and restart the kernel."
         raise SandboxError("no_checkpoint", "This sandbox keeps no checkpoints.", hint)

@@ -1,6 +1,7 @@
-"""Taking a snapshot of a sandbox, which goes on running."""
+"""Take a snapshot of a sandbox while it goes on running."""
 
 import contextlib
+import logging
 import os
 import platform
 import posixpath
@@ -26,18 +27,19 @@ from ...text import printable
 from ...wire import records
 from ..box import compatibility, remote_layer, storage_limits
 from ..box.boot import RunningBox
-from ..box.layers import Layer
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from ..telemetry.telemetry import SandboxTelemetry
 
 _VARIABLES = posixpath.basename(records.SAVED_VARIABLES)
-_MAX_HEAD = 4 << 20
+_MAX_HEADER_BYTES = 4 << 20
 _Name = Annotated[str, msgspec.Meta(max_length=200)]
 
+log = logging.getLogger(__name__)
 
-class _Head(msgspec.Struct):
-    """The guest's word on its variables. The rest of that file is never read here."""
+
+class _VariablesHeader(msgspec.Struct):
+    """The first line of a guest's saved variables, which is not trusted. The host never reads the rest."""
 
     saved: Annotated[list[_Name], msgspec.Meta(max_length=2000)]
     unsaved: Annotated[dict[_Name, _Name], msgspec.Meta(max_length=2000)]
@@ -46,102 +48,102 @@ class _Head(msgspec.Struct):
 @dataclass(frozen=True)
 class SaveRequest:
     name: str | None = None
-    """With none, it lasts as long as the `use`."""
+    """A snapshot with no name lasts only as long as its `use`."""
     use: StorageUse | None = None
     dump: str | None = None
-    """Of the variables, which a kernel has written."""
+    """The id of the file in the layer to which a kernel has written its variables."""
     workspace: bool = False
     only: frozenset[str] | None = None
-    """Of the workspace, just these paths."""
+    """If set, only these paths of the workspace are saved."""
     is_users: bool = False
+    """True if the user asked for the snapshot, and not a guest or an MCP client."""
     agent: str | None = None
 
 
-async def save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> SnapshotRecord:
+async def save(sandbox: Sandbox, box: RunningBox, request: SaveRequest) -> SnapshotRecord:
     """Take a snapshot of a box's layer. Raise SandboxError if the sandbox has had another box since."""
-    return await sandbox.save_lease.save(lambda: _save(sandbox, box, order), order.is_users)
+    return await sandbox.save_lease.save(lambda: _save(sandbox, box, request), request.is_users)
 
 
-async def _save(sandbox: Sandbox, box: RunningBox, order: SaveRequest) -> SnapshotRecord:
+async def _save(sandbox: Sandbox, box: RunningBox, request: SaveRequest) -> SnapshotRecord:
     if not sandbox.box or sandbox.box.connection is not box.connection:
         raise box.connection.lost()
-    storage, layer, snapshot_store, plan = sandbox.layers, box.layer, sandbox.layers.snapshot_store, box.plan
-    folder, image = plan.workspace.path, plan.settings.profile.image
-    if order.name:
-        await to_thread_uncancellable(snapshot_store.catalog.check_name, storage.owner, folder, order.name)
-        await to_thread_uncancellable(
-            storage_limits.check_count, snapshot_store, storage.owner, None if order.is_users else folder
-        )
-    quota_statuses = await sandbox.feature(SandboxTelemetry).quota_statuses()
-    rooms = [await to_thread_uncancellable(storage_limits.in_store, snapshot_store, quota_statuses)]
-    rooms += (
-        []
-        if order.is_users
-        else [await to_thread_uncancellable(storage_limits.for_guest, snapshot_store, folder, plan.disk)]
-    )
-    dump = order.dump and f"{_VARIABLES}-{order.dump}"
-
-    def skip(path: str) -> bool:
-        return path.startswith(_VARIABLES) and path != dump
-
-    async with adding(snapshot_store, min(rooms, key=lambda found: found.left)) as batch:
-        is_known = bool(layer.last) and (snapshot_store.blobs.manifests / str(layer.last)).exists()
-        seen: DigestCache = {}
-        if plan.box.spec.volumes:
-            earlier = (
-                await to_thread_uncancellable(snapshot_store.blobs.manifest, layer.last)
-                if is_known and layer.last
-                else {}
-            )
-            files = await remote_layer.capture(box.files, batch, earlier, skip)
-        else:
-            files, seen = await to_thread_cancellable(batch.cancelled.set, _capture_layer, batch, layer, is_known, skip)
-        head = await to_thread_uncancellable(_take_variables, batch, files, dump) if dump else None
-        files = dict(sorted(files.items())) if dump else files
-        work = (
-            await to_thread_cancellable(batch.cancelled.set, _capture_workspace, batch, place_of(plan), order.only)
-            if order.workspace
-            else None
-        )
+    snapshot_store = sandbox.layers.snapshot_store
+    plan = box.plan
+    image = plan.settings.profile.image
+    dump = request.dump and f"{_VARIABLES}-{request.dump}"
+    async with open_batch(snapshot_store, await _check_limits(sandbox, plan, request)) as batch:
+        files, seen = await _capture_layer(batch, box, lambda path: path.startswith(_VARIABLES) and path != dump)
+        header = None
+        if dump:
+            header = await to_thread_uncancellable(_take_variables, batch, files, dump)
+            files = dict(sorted(files.items()))
+        workspace = None
+        if request.workspace:
+            workspace = await to_thread_cancellable(batch.cancelled.set, _capture_workspace, batch, plan, request.only)
 
         def publish() -> SnapshotRecord:
             about = SnapshotMetadata(
                 layer=batch.add_manifest(files),
-                workspace=None if work is None else batch.add_manifest(work),
+                workspace=None if workspace is None else batch.add_manifest(workspace),
                 created=time.time(),
                 source=sandbox.identity.name,
-                size=size_of(files) + size_of(work or {}),
-                files=len(files) + len(work or {}),
+                size=size_of(files) + size_of(workspace or {}),
+                files=len(files) + len(workspace or {}),
                 image=image,
-                base_image=layer.base_image or image,
+                base_image=box.layer.base_image or image,
                 python=box.python,
                 machine=platform.machine(),
                 packages=compatibility.host_packages(plan),
-                variables=[printable(name)[:500] for name in head.saved] if head else None,
-                unsaved={printable(name)[:500]: printable(why)[:500] for name, why in head.unsaved.items()}
-                if head
-                else {},
                 locked=sandbox.feature(Network).rule_overrides.locked,
             )
-            return snapshot_store.publish(batch, order.name, (storage.owner, folder, order.agent), about, order.use)
+            if header:
+                about.variables = [printable(name)[:500] for name in header.saved]
+                about.unsaved = {printable(name)[:500]: printable(why)[:500] for name, why in header.unsaved.items()}
+            whose = sandbox.layers.owner, plan.workspace.path, request.agent
+            return snapshot_store.publish(batch, request.name, whose, about, request.use)
 
         record = await to_thread_cancellable(batch.cancelled.set, publish)
-    layer.seen, layer.last = seen, record.about.layer
+    box.layer.seen = seen
+    box.layer.last = record.about.layer
+    log.debug("Saved the snapshot %s, which added %d bytes to the store", record.id, record.added)
     return record
 
 
-def place_of(plan: Plan) -> RestoreTarget:
-    space, top = plan.workspace, plan.mount_plan.mounts[0].source
+async def _check_limits(sandbox: Sandbox, plan: Plan, request: SaveRequest) -> StorageAllowance:
+    """Raise SandboxError if the snapshot cannot have its name. Return how much it may add to the store."""
+    snapshot_store = sandbox.layers.snapshot_store
+    owner = sandbox.layers.owner
+    folder = plan.workspace.path
+    quota_statuses = await sandbox.feature(SandboxTelemetry).quota_statuses()
+
+    def check() -> StorageAllowance:
+        if request.name:
+            snapshot_store.catalog.check_name(owner, folder, request.name)
+            storage_limits.check_count(snapshot_store, owner, None if request.is_users else folder)
+        allowances = [storage_limits.in_store(snapshot_store, quota_statuses)]
+        if not request.is_users:
+            allowances.append(storage_limits.for_guest(snapshot_store, folder, plan.disk))
+        return min(allowances, key=lambda allowance: allowance.left)
+
+    return await to_thread_uncancellable(check)
+
+
+def workspace_target(plan: Plan) -> RestoreTarget:
+    """Return the host folder that a plan's guest has as its workspace, and what a snapshot leaves out of it."""
+    workspace = plan.workspace
+    top = plan.mount_plan.mounts[0].source
     others = (*plan.mount_plan.protected, *plan.hidden, *(extra.source for extra in plan.extra_mounts))
     plan.mount_plan.masked.refresh()  # a file with credentials is neither saved nor overwritten, however new it is
     others += tuple(file.path for file in plan.mount_plan.masked.needed)
-    skipped = frozenset(os.path.relpath(path, space.path) for path in others if within(path, space.path))
-    is_users = space.shared and top == space.path
+    skipped = frozenset(os.path.relpath(path, workspace.path) for path in others if within(path, workspace.path))
+    is_users = workspace.shared and top == workspace.path
     return RestoreTarget(top, plan.mount_plan.pins[top].inode, skipped, is_users, plan.settings.profile.unprotect)
 
 
 @contextlib.asynccontextmanager
-async def adding(snapshot_store: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
+async def open_batch(snapshot_store: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
+    """Yield a batch of the store. It is opened and closed in a thread, since both may block."""
     with translate_os_errors():
         stack = contextlib.ExitStack()
         try:
@@ -150,25 +152,37 @@ async def adding(snapshot_store: SnapshotStore, room: StorageAllowance) -> Async
             await to_thread_uncancellable(stack.close)
 
 
-def _capture_layer(
-    batch: BlobBatch, layer: Layer, is_known: bool, skip: Callable[[str], bool]
+async def _capture_layer(
+    batch: BlobBatch, box: RunningBox, skip: Callable[[str], bool]
 ) -> tuple[Manifest, DigestCache]:
-    below = batch.blobs.manifest(layer.base.about.layer) if layer.base and not layer.is_whole else None
-    capture = FolderCapture(batch, layer.seen if is_known else {}, skip, LAYER)
-    return capture.folder(str(layer.folder), below), capture.seen
+    """Add a box's layer to the batch. Return its manifest, and the cache for the next snapshot."""
+    layer = box.layer
+    # The files of the last snapshot need not be read again, unless its contents have been deleted.
+    last = layer.last if layer.last and (batch.blobs.manifests / layer.last).exists() else None
+    if box.plan.box.spec.volumes:
+        earlier = await to_thread_uncancellable(batch.blobs.manifest, last) if last else {}
+        return await remote_layer.capture(box.files, batch, earlier, skip), {}
+
+    def capture_on_host() -> tuple[Manifest, DigestCache]:
+        below = batch.blobs.manifest(layer.base.about.layer) if layer.base and not layer.is_whole else None
+        capture = FolderCapture(batch, layer.seen if last else {}, skip, LAYER)
+        return capture.folder(str(layer.folder), below), capture.seen
+
+    return await to_thread_cancellable(batch.cancelled.set, capture_on_host)
 
 
-def _capture_workspace(batch: BlobBatch, place: RestoreTarget, only: frozenset[str] | None) -> Manifest:
-    place.open().close()
-    skip = place.skips if only is None else lambda path: path not in only
-    return FolderCapture(batch, {}, skip, WORKSPACE).folder(place.path)
+def _capture_workspace(batch: BlobBatch, plan: Plan, only: frozenset[str] | None) -> Manifest:
+    target = workspace_target(plan)
+    target.open().close()  # raises if another folder has taken its place
+    skip = target.skips if only is None else lambda path: path not in only
+    return FolderCapture(batch, {}, skip, WORKSPACE).folder(target.path)
 
 
-def _take_variables(batch: BlobBatch, files: Manifest, dump: str) -> _Head:
-    """Gives them the name that a kernel looks for."""
+def _take_variables(batch: BlobBatch, files: Manifest, dump: str) -> _VariablesHeader:
+    """Rename the file `dump` in the manifest to the name that a kernel loads. Return the file's header."""
     with contextlib.suppress(ValueError, RecursionError):
         if dump in files and files[dump].kind == "file":
             files[_VARIABLES] = files.pop(dump)
             with batch.open(files[_VARIABLES].content) as file:
-                return msgspec.json.decode(file.readline(_MAX_HEAD), type=_Head)
+                return msgspec.json.decode(file.readline(_MAX_HEADER_BYTES), type=_VariablesHeader)
     raise SandboxError("guest_error", "The kernel did not write its variables.", "Try again, or save without them.")

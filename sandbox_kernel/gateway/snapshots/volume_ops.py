@@ -1,4 +1,4 @@
-"""Creating, listing and deleting volumes, and freeing space."""
+"""The operations that create, list and delete volumes, and `prune`, which frees space."""
 
 import asyncio
 import os
@@ -22,27 +22,31 @@ from ..box import storage_limits
 from ..call import Call, argument, pair
 from ..images.image_store import reclaim
 
-_PATIENCE = 30
+_GARBAGE_LOCK_TIMEOUT = 30
 
 
 async def create(call: Call, request: s.CreateVolume) -> s.Volume:
-    snapshot_store, owner = call.gateway.snapshot_store, call.principal.owner
+    snapshot_store = call.gateway.snapshot_store
+    owner = call.principal.owner
     name = argument("volume's name", values.name, request.name)
     capacity = argument("capacity", values.size(least=1 << 20), request.capacity)
-    space = await room_for(call, request.caller)
+    allowance = await storage_allowance(call, request.caller)
 
     def work() -> s.Volume:
         digest = None
         if request.snapshot:
             record = find_snapshot(snapshot_store.named(owner), request.snapshot, None)
-            if (digest := getattr(record.about, request.part)) is None:
+            digest = getattr(record.about, request.part)
+            if digest is None:
                 raise SandboxError(
                     "bad_request", f"{record.label} was saved without its workspace.", "Leave `part` out."
                 )
             with translate_os_errors():
                 size = size_of(snapshot_store.blobs.manifest(digest))
-            if why := storage_limits.overfills(size, capacity) or (size > space.left and space.refusal):
-                raise why
+            if error := storage_limits.overfills(size, capacity):
+                raise error
+            if size > allowance.left:
+                raise allowance.refusal
         snapshot_store.create_volume(owner, name, capacity, None, digest)
         return _describe(snapshot_store, snapshot_store.volumes.find(owner, name))
 
@@ -50,22 +54,25 @@ async def create(call: Call, request: s.CreateVolume) -> s.Volume:
 
 
 async def list_all(call: Call, request: m.Request) -> s.Volumes:
-    snapshot_store, owner = call.gateway.snapshot_store, call.principal.owner
-    return await asyncio.to_thread(
-        lambda: s.Volumes(
-            [_describe(snapshot_store, volume) for volume in snapshot_store.catalog.volumes("owner = ?", owner)]
-        )
-    )
+    snapshot_store = call.gateway.snapshot_store
+    owner = call.principal.owner
+
+    def work() -> s.Volumes:
+        volumes = snapshot_store.catalog.volumes("owner = ?", owner)
+        return s.Volumes([_describe(snapshot_store, volume) for volume in volumes])
+
+    return await asyncio.to_thread(work)
 
 
 async def delete(call: Call, request: s.DeleteVolume) -> s.Volume:
     snapshot_store = call.gateway.snapshot_store
 
     def work() -> s.Volume:
-        last = _describe(snapshot_store, volume := snapshot_store.volumes.find(call.principal.owner, request.name))
+        volume = snapshot_store.volumes.find(call.principal.owner, request.name)
+        described = _describe(snapshot_store, volume)
         snapshot_store.volumes.delete(volume)
         snapshot_store.collect_garbage()
-        return last
+        return described
 
     return await to_thread_uncancellable(work)
 
@@ -81,21 +88,25 @@ async def prune(call: Call, request: s.Prune) -> s.PruneResult:
         return [volume for volume in kept if not os.path.lexists(str(volume.kept_for))]
 
     def work() -> s.PruneResult:
-        before, used = on_disk(), {use.thing for use in snapshot_store.catalog.uses()}
+        before = on_disk()
+        used = {use.thing for use in snapshot_store.catalog.uses()}
+        # A folder that has only been moved keeps its volumes.
         for folder in {str(volume.kept_for) for volume in without_a_folder()}:
             known_folders(call.gateway.places).search(folder, request.caller.home)
         gone = [volume for volume in without_a_folder() if volume.place not in used]
         for volume in gone:
             snapshot_store.volumes.delete(volume)
-        if not snapshot_store.collect_garbage(_PATIENCE, thoroughly=True):
+        if not snapshot_store.collect_garbage(_GARBAGE_LOCK_TIMEOUT, thoroughly=True):
             raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
         images = reclaim(call.gateway, request.caller)
-        return s.PruneResult(max(0, before - (after := on_disk())), after, [volume.name for volume in gone], images)
+        after = on_disk()
+        return s.PruneResult(max(0, before - after), after, [volume.name for volume in gone], images)
 
     return await to_thread_uncancellable(work)
 
 
-async def room_for(call: Call, caller: m.Caller) -> StorageAllowance:
+async def storage_allowance(call: Call, caller: m.Caller) -> StorageAllowance:
+    """Return how much the caller may add to the snapshot store, under the quotas in its settings."""
     settings, _ = await asyncio.to_thread(load_settings, caller, DEFAULT_PROFILE, {}, call.gateway.write_history)
     quota_statuses = await call.gateway.telemetry.quota_statuses(call.principal.owner, settings.quota)
     return await to_thread_uncancellable(storage_limits.in_store, call.gateway.snapshot_store, quota_statuses)
