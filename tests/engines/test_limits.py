@@ -126,6 +126,24 @@ def test_running_out_of_disk_interrupts_the_cell_and_keeps_the_variables(engine_
     assert kernel.ok(f"!rm {folder}/part*; sleep 0.6").stdout == ""
 
 
+def test_a_changed_disk_limit_takes_effect_on_a_restart_that_keeps_the_box(engine_world):
+    def restart_with(disk):
+        engine_world.configure(disk=disk)
+        kernel.restart()
+        assert kernel.value("os.path.exists('/tmp/same-box')", "import os")
+
+    write = "import time; open({!r}, 'wb').write(b'x' * 30_000_000); time.sleep(0.6)".format
+    engine_world.configure(disk="20MiB")
+    kernel = engine_world.kernel()
+    kernel.ok("open('/tmp/same-box', 'w').close()")
+    restart_with("200MiB")
+    assert "ran out of disk" not in kernel.ok(write("first")).stdout
+    restart_with("40MiB")
+    kernel.begin(write("second"))
+    notice = kernel.until(lambda message: "ran out of disk" in message["content"].get("text", ""))
+    assert "allows 40MiB" in notice["content"]["text"]
+
+
 @MAIN_ENGINES
 def test_one_endless_file_is_interrupted_at_the_limit(engine_world):
     engine_world.configure(disk="20MiB")

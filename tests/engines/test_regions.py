@@ -127,6 +127,24 @@ def test_modes(home, mode):
         assert (folder / "made").read_text() == "made\n"
 
 
+def test_a_workspace_goes_on_syncing_after_its_folder_is_renamed(world):
+    (world.workspace / "before").write_text("1")
+    world.configure(world.regions, region="far")
+    kernel = world.kernel()
+    kernel.ok("import os; unsaveable = (n for n in range(3))")
+    moved = world.workspace.rename(world.home / "renamed")
+    (moved / "from-host").write_text("2")
+    said = kernel.ok("open('from-guest', 'w').write(open('before').read() + open('from-host').read())").stdout
+    assert f"is now {moved}" in said and "not being synced" not in said
+    assert (moved / "from-guest").read_text() == "12"
+    (moved / ".env").write_text("API_KEY=sk-canary0123456789abcdefghijklmnop\nDEBUG=1\n")
+    masked = kernel.value("open('.env').read()")
+    assert "DEBUG=1" in masked and "canary" not in masked
+    assert kernel.value("next(unsaveable)") == 0
+    assert not world.workspace.exists()
+    kernel.manager.shutdown_kernel()
+
+
 def test_what_cannot_work_there_is_refused(world, far):
     for options in ({}, {"region": "far"}):
         world.configure(world.regions, engine="docker")

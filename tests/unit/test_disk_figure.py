@@ -10,8 +10,7 @@ import pytest
 
 from sandbox_kernel.aio import TaskSet
 from sandbox_kernel.gateway.monitor.disk import DiskMeter
-from sandbox_kernel.gateway.monitor.monitor import BoxMonitor, _Watched
-from sandbox_kernel.gateway.sandbox.notices import Notices
+from sandbox_kernel.gateway.monitor.monitor import BoxMonitor, _WatchedBox
 
 MIB = 1 << 20
 PATIENCE = 120
@@ -34,47 +33,66 @@ class HeldBox:
         time.sleep(0.02)
 
 
+class Watched:
+    """A monitor of one folder, with a record of what it does to its box and tells the user."""
+
+    def __init__(self, folder, box):
+        self.notices = []
+        self.ended = []
+        self.errors = []
+        self.measure_remote = lambda: asyncio.sleep(0)
+        self.relay = SimpleNamespace(kernel=SimpleNamespace(signal=lambda number: asyncio.sleep(0)), is_busy=False)
+        self.connection = SimpleNamespace(alive=True, tasks=TaskSet(self.errors.append), box=box, end=self.ended.append)
+        notices = SimpleNamespace(show=lambda text, keep: self.notices.append(text))
+        sandbox = SimpleNamespace(record=lambda kind, **details: None, notices=notices, relay=self.relay)
+        self.disk = DiskMeter()
+        self.disk.include([str(folder)])
+        self.monitor = BoxMonitor(sandbox, self.disk, lambda: self.measure_remote())  # noqa: PLW0108
+        plan = SimpleNamespace(disk=100 * MIB, mount_plan=SimpleNamespace(protected=()))
+        self.monitor._watched = _WatchedBox(self.connection, plan, None)
+
+    async def measure(self):
+        await self.monitor.measure_disk(PATIENCE)
+
+    async def check(self, hurry):
+        await self.monitor._check_disk(self.monitor._watched, hurry)
+
+
 @contextlib.asynccontextmanager
-async def patrolling(folder, box):
-    relay = SimpleNamespace(notify=lambda text: None)
-    sandbox = SimpleNamespace(relay=relay, notices=Notices(relay), record=lambda *_, **__: None)
-    patrol = BoxMonitor(sandbox, DiskMeter(), None)
-    connection = SimpleNamespace(alive=True, tasks=TaskSet(), box=box)
-    patrol.disk.include([str(folder)])
-    patrol._watched = _Watched(
-        connection, SimpleNamespace(disk=100 * MIB, mount_plan=SimpleNamespace(protected=())), None
-    )
+async def watching(folder, box):
+    watched = Watched(folder, box)
     try:
-        yield patrol
+        yield watched
     finally:
         box.released.set()
-        await connection.tasks.cancel()
+        await watched.connection.tasks.cancel()
+    assert watched.errors == []
 
 
 def test_just_after_a_walk(tmp_path):
     async def main():
         (box := HeldBox()).released.set()
-        async with patrolling(tmp_path, box) as patrol:
-            await patrol.measure_disk(PATIENCE)
-            assert patrol.disk.used == 0
+        async with watching(tmp_path, box) as watched:
+            await watched.measure()
+            assert watched.disk.used == 0
             (tmp_path / "new").write_bytes(b"x" * MIB)
-            await patrol.measure_disk(PATIENCE)
-            assert patrol.disk.used >= MIB
+            await watched.measure()
+            assert watched.disk.used >= MIB
 
     asyncio.run(main())
 
 
 def test_during_a_walk_and_those_who_wait_share_the_next(tmp_path):
     async def main():
-        async with patrolling(tmp_path, box := HeldBox()) as patrol:
-            first = asyncio.create_task(patrol.measure_disk(PATIENCE))
+        async with watching(tmp_path, box := HeldBox()) as watched:
+            first = asyncio.create_task(watched.measure())
             await asyncio.to_thread(box.reached.wait, PATIENCE)
             (tmp_path / "new").write_bytes(b"x" * MIB)
-            others = [asyncio.create_task(patrol.measure_disk(PATIENCE)) for _ in range(20)]
+            others = [asyncio.create_task(watched.measure()) for _ in range(20)]
             await asyncio.sleep(0)
             box.released.set()
             await asyncio.gather(first, *others)
-            assert patrol.disk.used >= MIB
+            assert watched.disk.used >= MIB
             assert box.walks == 2
 
     asyncio.run(main())
@@ -83,12 +101,12 @@ def test_during_a_walk_and_those_who_wait_share_the_next(tmp_path):
 def test_a_walk_that_is_not_allowed_in_time_is_left_for_later(tmp_path):
     async def main():
         (box := HeldBox()).released.set()
-        async with patrolling(tmp_path, box) as patrol:
-            await patrol.measure_disk(PATIENCE)
+        async with watching(tmp_path, box) as watched:
+            await watched.measure()
             (tmp_path / "new").write_bytes(b"x" * MIB)
-            patrol.disk.took = PATIENCE / 2
-            await patrol.measure_disk(PATIENCE)
-            assert (patrol.disk.used, box.walks) == (0, 1)
+            watched.disk.took = PATIENCE / 2
+            await watched.measure()
+            assert (watched.disk.used, box.walks) == (0, 1)
 
     asyncio.run(main())
 
@@ -99,25 +117,36 @@ def test_what_was_written_before_the_warning_took_effect_does_not_end_the_box(tm
 
     async def main():
         (box := HeldBox()).released.set()
-        async with patrolling(tmp_path, box) as patrol:
-            watched, ended, checks = patrol._watched, [], []
+        async with watching(tmp_path, box) as watched:
+            checks = []
 
-            async def catch_up():
-                patrol.disk.report_remote_use(150 * MIB)
-                checks.append(asyncio.create_task(patrol._check_disk(watched, hurry=True)))
+            async def measure_remote():
+                watched.disk.report_remote_use(150 * MIB)
+                checks.append(asyncio.create_task(watched.check(hurry=True)))
                 await asyncio.wait(checks, timeout=0.1)
 
-            kernel = SimpleNamespace(signal=lambda number: asyncio.sleep(0))
-            patrol._relay = SimpleNamespace(kernel=kernel, is_busy=is_cell_running)
-            patrol._measure_remote, watched.connection.end = catch_up, ended.append
-            patrol.disk.report_remote_use(110 * MIB)
-            await patrol._check_disk(watched, hurry=False)
+            watched.relay.is_busy = is_cell_running
+            watched.measure_remote = measure_remote
+            watched.disk.report_remote_use(110 * MIB)
+            await watched.check(hurry=False)
             await asyncio.gather(*checks)
-            patrol.disk.report_remote_use(150 * MIB)
-            await patrol._check_disk(watched, hurry=True)
-            assert (len(patrol._notices.kept), ended) == (1, [])
-            patrol.disk.report_remote_use(160 * MIB)
-            await patrol._check_disk(watched, hurry=True)
-            assert "went on writing" in ended[0]
+            watched.disk.report_remote_use(150 * MIB)
+            await watched.check(hurry=True)
+            assert (len(watched.notices), watched.ended) == (1, [])
+            watched.disk.report_remote_use(160 * MIB)
+            await watched.check(hurry=True)
+            assert "went on writing" in watched.ended[0]
+
+    asyncio.run(main())
+
+
+def test_a_walk_that_fails_is_reported_once_and_not_repeated(tmp_path):
+    async def main():
+        box = HeldBox()
+        box.written_bytes = lambda: 1 / 0
+        async with watching(tmp_path, box) as watched:
+            await watched.monitor.measure_disk(2)
+            assert [type(error) for error in watched.errors] == [ZeroDivisionError]
+            watched.errors.clear()
 
     asyncio.run(main())

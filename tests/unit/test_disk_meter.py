@@ -29,7 +29,7 @@ class Folder:
         time.sleep(0.02)  # the clock that stamps files is coarse
 
     def is_over(self, hurry=False):
-        self.meter._latest = 0
+        self.meter._next_walk_due = 0
         return self.meter.is_over(LIMIT, (), UNSEEN, hurry)
 
 

@@ -1,4 +1,4 @@
-"""How much a sandbox has added to the disks. No bind mount has a quota, so this is by looking."""
+"""Measure how much a sandbox has added to the disks. A bind mount cannot have a quota, so this walks its folders."""
 
 import contextlib
 import functools
@@ -24,10 +24,10 @@ QUIET = 10.0
 _SLACK = 4 << 20
 """How much a sandbox at its limit may still write, so that it can start and clean up."""
 _RESERVE = 0.05
-"""The part of a disk's free space that not even a rewrite may take."""
+"""The fraction of a disk's free space that not even a rewrite may take."""
 _WALK_INTERVAL = 2.0
 """Seconds after which a cheap walk is repeated whatever the free space is. Space that others free hides writes."""
-_SPECIAL = stat.S_ISUID | stat.S_ISGID
+_SETUID_BITS = stat.S_ISUID | stat.S_ISGID
 
 
 class Sighting(NamedTuple):
@@ -81,9 +81,11 @@ class _Folder:
     path: str
     device: int
     since: float
+    """When the sandbox got the folder."""
     free_then: int
+    """The disk's free space at that time."""
     baseline: int | None = None
-    """What it held at `since`. The first walk finds that out."""
+    """The folder's size at `since`. The first walk sets it."""
     added: int = 0
     postponed: int = 0
     """The part of `added` that does not count yet, because it may belong to a rewrite."""
@@ -97,13 +99,14 @@ class _Budget:
     limit: int = 0
     used: int = 0
     tolerated: int = 0
+    """After the limit was reached, the usage at which it counts as reached again."""
 
     @property
     def room(self) -> int:
         return max(self.limit, self.tolerated) - self.used
 
     def charge(self, used: int, folders: Collection[_Folder]) -> bool:
-        """Take in a new figure. Return True if it is over the limit, and has grown since that was last said."""
+        """Set the usage. Return True if it has just reached the limit, or has grown since that was last reported."""
         self.used = used
         is_over = self.room + sum(folder.postponed for folder in folders) <= 0
         if is_over:
@@ -115,15 +118,18 @@ class _Budget:
 
 
 class DiskMeter:
-    """One for a sandbox's whole life. Others may write the same folders, so it counts no more than its boxes wrote."""
+    """The disk usage of one sandbox, over its whole life.
+
+    Others may write to the same folders, so the meter never counts more than the sandbox's boxes have written.
+    """
 
     def __init__(self, counts_all: bool = False) -> None:
-        """For a volume, it counts all that is there, whoever wrote it."""
+        """With `counts_all`, as for a volume, count everything in the folders, whoever wrote it."""
         self._counts_all = counts_all
         self.took = 0.0
         """The seconds that the last walk took."""
         self.walked = 0.0
-        """The moment that it began."""
+        """When the last walk began, by the monotonic clock."""
         self._remote_bytes = 0
         self.setuid_files: list[str] = []
         """The setuid and setgid files that the last walk met."""
@@ -134,9 +140,12 @@ class DiskMeter:
         self._folders: list[_Folder] = []
         self._synced: Collection[str] = ()
         self._free: dict[int, int] = {}
-        self._tops: dict[int, str] = {}
-        self._by_earlier_boxes = self._charged_remote_bytes = 0
-        self._earliest = self._latest = self._wanted = 0.0
+        self._disk_roots: dict[int, str] = {}
+        self._by_earlier_boxes = 0
+        self._charged_remote_bytes = 0
+        self._next_walk_allowed = 0.0
+        self._next_walk_due = 0.0
+        self._walk_requested = 0.0
 
     @property
     def used(self) -> int:
@@ -144,12 +153,12 @@ class DiskMeter:
 
     @property
     def is_full(self) -> bool:
-        """Whether the last walk found the limit reached, in all or on one disk."""
+        """True if the last walk found the limit reached, in all or on one disk."""
         return any(budget.used >= budget.limit for budget in (self._total, *self._disks.values()))
 
     @property
     def figures(self) -> str:
-        """What was written and what is allowed, in words, for the limit that was reached."""
+        """A phrase for the user that says what was written and what is allowed, for the limit that was reached."""
         for device, disk in self._disks.items():
             if disk.used >= disk.limit:
                 folder = next((folder.path for folder in self._folders if folder.device == device), "its files")
@@ -161,16 +170,16 @@ class DiskMeter:
 
     @property
     def rested(self) -> float:
-        """No walk that is only asked for begins sooner, or a guest could keep a thread busy by asking."""
+        """The earliest time for a requested walk. Without this pause, a guest could keep a thread busy by asking."""
         return self.walked + 10 * self.took
 
     def include(
         self, folders: Iterable[str], synced: Collection[str] = (), disk_limits: Mapping[int, int] | None = None
     ) -> None:
-        """Measure these folders from now on. Call it before each box starts.
+        """Measure these folders from now on. Call this before each box starts.
 
-        In a `synced` folder a file's next version lies beside it while it arrives, under a name that no guest can give.
-        `disk_limits` are for single disks, by device number, and hold besides the limit for all of them.
+        In a `synced` folder, files that are still arriving do not count. No guest can give a file such a name there.
+        `disk_limits` are for single disks, by device number, and apply in addition to the limit for all of them.
         """
         self._by_earlier_boxes = self.used
         self._synced = synced
@@ -181,7 +190,9 @@ class DiskMeter:
                     self._known[path] = _Folder(path, os.stat(path).st_dev, time.time(), _free_at(path))
                 self._folders.append(self._known[path])
         self._disks = {device: self._disks.get(device, _Budget(limit)) for device, limit in (disk_limits or {}).items()}
-        self._earliest = self._latest = self.walked = 0.0
+        self._next_walk_allowed = 0.0
+        self._next_walk_due = 0.0
+        self.walked = 0.0
 
     def report_remote_use(self, size: int) -> None:
         """Take a reading of the bytes that the sandbox has on the engine's own disk. The next check counts it."""
@@ -189,22 +200,22 @@ class DiskMeter:
 
     def look_soon(self) -> None:
         """Have the first check after `rested` walk the folders. A walk that has already begun does not count."""
-        self._wanted = time.monotonic()
+        self._walk_requested = time.monotonic()
 
     def alarms(self, limit: int) -> list[Watch]:
-        """They ring before so much free space has gone since the last walk that it could be over."""
+        """Return a watch for each disk. It triggers once so much free space has gone that a limit may be reached."""
         self._total.limit = limit
         alarms = []
         for device, free in self._free.items():
             room = min(self._total.room // len(self._free), self._disks.get(device, self._total).room)
-            alarms.append(Watch((_free_at, self._tops[device]), functools.partial(operator.ge, free - room)))
+            alarms.append(Watch((_free_at, self._disk_roots[device]), functools.partial(operator.ge, free - room)))
         return alarms
 
     def is_over(self, limit: int, skipped: Collection[str], box: Box, hurry: bool) -> bool:
-        """Blocks. True once when the limit is reached, and again each time that it has grown further.
+        """Return True when the limit is first reached, and again each time that the usage has grown. This blocks.
 
-        Folders are walked only now and then, or when enough free space has gone for them to be over.
-        `hurry` is for when the code has stopped: a file that looks half written then counts in full.
+        The folders are walked only now and then, or when enough free space has gone for them to be over the limit.
+        Pass `hurry` when the code has stopped: a file that looks half written then counts in full.
         """
         self._total.limit = limit
         # A writer that has only just been told to stop may not have, so its file is not taken for finished.
@@ -212,23 +223,24 @@ class DiskMeter:
         self._was_just_over = False
         free = self._free_space()
         began = time.monotonic()
-        is_due = began >= self._latest or (self._wanted > self.walked and began >= self.rested)
-        if not is_due and (not self._may_be_over(free) or (began < self._earliest and not hurry)):
+        is_due = began >= self._next_walk_due or (self._walk_requested > self.walked and began >= self.rested)
+        if not is_due and (not self._may_be_over(free) or (began < self._next_walk_allowed and not hurry)):
             return False
         self.setuid_files = []
         for folder in self._folders:
             postponed = folder.rewrites.update(self._measure(folder, skipped), has_cell_ended)
             is_disk_nearly_full = free.get(folder.device, 0) < folder.free_then * _RESERVE
             folder.postponed = 0 if hurry or is_disk_nearly_full else postponed
-        is_over = self._was_just_over = self._charge(box, list(free))
+        self._was_just_over = self._charge(box, list(free))
         self._free = free
-        took = self.took = time.monotonic() - began
+        self.took = time.monotonic() - began
         self.walked = began
-        self._earliest = began + 3 * took
-        self._latest = began + max(_WALK_INTERVAL, 100 * took)
-        return is_over
+        self._next_walk_allowed = began + 3 * self.took
+        self._next_walk_due = began + max(_WALK_INTERVAL, 100 * self.took)
+        return self._was_just_over
 
     def _may_be_over(self, free: Mapping[int, int]) -> bool:
+        """Return True if enough free space has gone since the last walk for a limit to be reached."""
         gone = {device: max(0, self._free.get(device, left) - left) for device, left in free.items()}
         if sum(gone.values()) + self._remote_bytes - self._charged_remote_bytes >= self._total.room:
             return True
@@ -236,22 +248,23 @@ class DiskMeter:
 
     def _measure(self, folder: _Folder, skipped: Collection[str]) -> dict[str, Sighting]:
         """Bring `folder.added` up to date. Return the files that matter for telling a rewrite."""
-        total = unchanged = 0
+        total = 0
+        unchanged = 0
         seen = {}
         changed = {}
         busy_after = max(folder.since, time.time() - QUIET)
-        for path, found, size in walk_disk_use(folder.path, skipped, with_drafts=folder.path not in self._synced):
+        for path, status, size in walk_disk_use(folder.path, skipped, with_drafts=folder.path not in self._synced):
             total += size
-            if found.st_ctime < folder.since:
+            if status.st_ctime < folder.since:
                 unchanged += size
-            elif folder.baseline is None and (size >= LARGE or not found.st_size):
+            elif folder.baseline is None and (size >= LARGE or not status.st_size):
                 changed[path] = size
             if size >= LARGE or path in folder.rewrites.last_seen:
-                seen[path] = Sighting(size, found.st_ctime >= busy_after)
-            if found.st_mode & _SPECIAL and stat.S_ISREG(found.st_mode):
+                seen[path] = Sighting(size, status.st_ctime >= busy_after)
+            if status.st_mode & _SETUID_BITS and stat.S_ISREG(status.st_mode):
                 self.setuid_files.append(path)
         if folder.baseline is None:
-            old = {path: size for path, size in changed.items() if _was_there(path, folder.since)}
+            old = {path: size for path, size in changed.items() if _existed_at(path, folder.since)}
             folder.baseline = unchanged + sum(old.values())
             if old:  # the code has already begun on these, so only the disk's free space tells how large they were
                 emptied = max(0, total - (folder.free_then - _free_at(folder.path)) - folder.baseline)
@@ -273,28 +286,28 @@ class DiskMeter:
         self._charged_remote_bytes = self._remote_bytes
         is_over = self._total.charge(added(self._folders) + self._charged_remote_bytes, self._folders)
         for device, disk in self._disks.items():
-            there = [folder for folder in self._folders if folder.device == device]
-            is_over |= disk.charge(added(there), there)
+            on_disk = [folder for folder in self._folders if folder.device == device]
+            is_over |= disk.charge(added(on_disk), on_disk)
         return is_over
 
     def _free_space(self) -> dict[int, int]:
         free = {}
         for folder in self._folders:
             with contextlib.suppress(OSError):
-                if folder.device not in self._tops:
-                    self._tops[folder.device] = _top(folder.path, folder.device)
+                if folder.device not in self._disk_roots:
+                    self._disk_roots[folder.device] = _disk_root(folder.path, folder.device)
                 free[folder.device] = shutil.disk_usage(folder.path).free
         return free
 
 
-def _was_there(path: str, moment: float) -> bool:
+def _existed_at(path: str, moment: float) -> bool:
     with contextlib.suppress(OSError):
         return (birth_time(None, path) or moment) < moment
     return False
 
 
-def _top(folder: str, device: int) -> str:
-    """The highest folder on that disk with the same room, so that sandboxes there share one reading."""
+def _disk_root(folder: str, device: int) -> str:
+    """Return the highest folder on the same disk with the same capacity, so that sandboxes share one watch."""
     size = shutil.disk_usage(folder).total
     with contextlib.suppress(OSError):
         while (above := os.path.dirname(folder)) != folder:

@@ -51,7 +51,7 @@ class AutorunFileDetector:
         self._known = {(new_path_of(path), target) for path, target in self._known}
 
     @property
-    def looked(self) -> float:
+    def last_search(self) -> float:
         """When the last search began, by the monotonic clock. It is infinite if there is nothing to search."""
         return self._last_search if self._tops else math.inf
 

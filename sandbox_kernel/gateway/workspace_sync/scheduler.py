@@ -1,7 +1,8 @@
-"""When a sandbox's workspace is synced, and what the user is told of it."""
+"""Decide when a sandbox's workspace is synced, and tell the user what each sync found."""
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -14,7 +15,6 @@ from ...errors import SandboxError
 from ...planning import Plan
 from ...policy.folders import LAYER
 from ...text import printable
-from ...wire.mux import ProtocolError
 from ..box.boot import RunningBox
 from ..box.connection import AgentConnection
 from ..monitor.disk import DiskMeter
@@ -27,12 +27,14 @@ from .sync_pass import SyncBudget, SyncReport
 from .synced_folder import SyncedFolder
 
 _INTERVAL = 1.0
-_IDLE_SHARE = 20
-"""A workspace that takes long to look through is looked at less often."""
+_PAUSE_FACTOR = 20
+"""The pause between two periodic syncs is at least this many times as long as a sync takes."""
 _MEASURE_INTERVAL = 10.0
-_LAST_ROUND = 600
+_LAST_SYNC_TIMEOUT = 600
 _JOB_OPERATIONS = {operation.name for operation in (commands.KILL, commands.LOGS, commands.PS, commands.TERMINATE)}
-"""These ask for no box, but their callers learn how far a job has come."""
+"""These operations do not ask for a box, but their callers expect to see the files that a job has written."""
+
+log = logging.getLogger(__name__)
 
 
 class WorkspaceSync(Feature):
@@ -40,25 +42,28 @@ class WorkspaceSync(Feature):
 
     def __init__(self, sandbox: Sandbox, disk: DiskMeter) -> None:
         self._uses = 0
-        """How often the box has been handed to somebody, who may have changed its files."""
+        """How many times the box has been handed to a caller, who may have changed its files."""
         self._is_behind = False
-        """Whether the volume may hold work that the host lacks."""
+        """True if the volume may hold work that the host lacks."""
         self._booter = sandbox.booter
         self._notices = sandbox.notices
         self._disk = disk
         self._plan: Plan | None = None
         self._connection: AgentConnection | None = None
-        self._far: GuestSyncClient | None = None
-        self._account = SyncBudget(Path())
-        self._pairs: defaultdict[str, SyncedFolder] = defaultdict(SyncedFolder)
+        self._client: GuestSyncClient | None = None
+        self._budget = SyncBudget(Path())
+        self._folders: defaultdict[str, SyncedFolder] = defaultdict(SyncedFolder)
         self._thread = ThreadPoolExecutor(1)
-        """Its own, since a slow guest holds it."""
-        self._turn = asyncio.Lock()
-        self._next: asyncio.Task[SandboxError | None] | None = None
-        self._took = self._measure_at = 0.0
+        """A thread for this sandbox alone, because a slow guest can block it."""
+        self._lock = asyncio.Lock()
+        self._next_sync: asyncio.Task[SandboxError | None] | None = None
+        """A sync that waits for the lock, and so has not listed anything yet."""
+        self._took = 0.0
+        self._next_measurement = 0.0
         self._last_report = SyncReport()
         self._last_problem: str | None = None
-        self._host_failed = self._has_saved = False
+        self._host_failed = False
+        self._has_saved = False
 
     @property
     def has_unsaved_work(self) -> bool:
@@ -67,28 +72,34 @@ class WorkspaceSync(Feature):
     @contextlib.asynccontextmanager
     async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
         """Fill a new box before any of the guest's code runs, and fetch its last changes before it stops."""
-        self._connection = self._next = None
+        self._connection = None
+        self._next_sync = None
         if box.plan.box.synced:
             await self._fill(box.connection, box.plan, progress)
         yield
         if self._connection and box.alive:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_ROUND):
+            try:
+                async with asyncio.timeout(_LAST_SYNC_TIMEOUT):
                     self._is_behind = bool(await self._sync()) or self._host_failed
+            except TimeoutError:
+                log.debug("The last sync of the workspace timed out")
 
     async def reconfigured(self, box: RunningBox) -> None:
+        """Follow the new plan's `disk` limit, and its workspace if that has moved."""
         if self._connection:
-            async with self._turn:
+            async with self._lock:
                 self._plan = box.plan
-                self._account.limit = box.plan.disk
+                self._budget.limit = box.plan.disk
 
     async def _fill(self, connection: AgentConnection, plan: Plan, progress: Progress) -> None:
-        self._measure_at = 0.0
-        self._account.replaced, self._account.limit = plan.folders.places.state / "replaced", plan.disk
-        async with self._turn:
-            for pair in self._pairs.values():
-                pair.close()
-        self._connection, self._plan = connection, plan
+        self._next_measurement = 0.0
+        self._budget.replaced = plan.folders.places.state / "replaced"
+        self._budget.limit = plan.disk
+        async with self._lock:
+            for folder in self._folders.values():
+                folder.close()
+        self._connection = connection
+        self._plan = plan
         slow = asyncio.get_running_loop().call_later(2, progress, printable(f"Sending {plan.workspace.path}"))
         try:
             if error := await self._sync():
@@ -96,10 +107,10 @@ class WorkspaceSync(Feature):
         finally:
             slow.cancel()
         self._is_behind = plan.box.synced[0].is_lasting
-        connection.tasks.spawn(self._keep_up())
+        connection.tasks.spawn(self._sync_periodically())
 
     async def sync(self) -> None:
-        """Returns once what either side had done by now has crossed, or the user has been told why not."""
+        """Return once each side has the other's changes up to now, or the user has been told why not."""
         await self._sync()
 
     async def before_use(self, box: RunningBox) -> None:
@@ -125,94 +136,97 @@ class WorkspaceSync(Feature):
 
     async def wipe(self) -> None:
         """Remove the engine's copy of the workspace. The box must have ended."""
-        async with self._turn:
-            await self._booter.discard_volumes(list(self._pairs))
-            while self._pairs:
-                self._pairs.popitem()[1].close()
+        async with self._lock:
+            await self._booter.discard_volumes(list(self._folders))
+            while self._folders:
+                self._folders.popitem()[1].close()
             self._is_behind = False
-            self._account.added = 0
+            self._budget.added = 0
             self._disk.report_remote_use(0)
 
     async def after_destroy(self) -> None:
         """Remove the engine's volumes, except one with work that never came back."""
-        async with self._turn:
+        async with self._lock:
             self._thread.shutdown(wait=False)
-            for pair in self._pairs.values():
-                pair.close()
+            for folder in self._folders.values():
+                folder.close()
         spared = [self._plan.box.synced[0].volume] if self._plan and self._is_behind else []
+        if spared:
+            log.debug("Keeping the volume %s, which may hold work that the host lacks", spared[0])
         for place in await self._booter.release_volumes(spared):
-            self._tell(f"The sandbox's last changes may not have come back, so {place} is kept. Remove it yourself.")
+            self._notify(f"The sandbox's last changes may not have come back, so {place} is kept. Remove it yourself.")
 
     async def measure_now(self) -> None:
         """Sync, and give the disk meter a new reading of the engine's disk."""
-        self._measure_at = 0.0
+        self._next_measurement = 0.0
         await self._sync()
 
-    async def _keep_up(self) -> None:
+    async def _sync_periodically(self) -> None:
         while True:
-            await asyncio.sleep(max(_INTERVAL, _IDLE_SHARE * self._took))
+            await asyncio.sleep(max(_INTERVAL, _PAUSE_FACTOR * self._took))
             await self._sync()
 
     async def _sync(self) -> SandboxError | None:
-        """Callers share the next round, which goes on even if they leave."""
+        """Sync, and return the error if that failed. Callers share the next sync, which goes on if they leave."""
         connection = self._connection
         if not (connection and connection.alive):
             return None
-        self._next = working = self._next or asyncio.create_task(self._round(connection))
-        return await asyncio.shield(working)
+        if self._next_sync is None:
+            self._next_sync = asyncio.create_task(self._run_sync(connection))
+        return await asyncio.shield(self._next_sync)
 
-    async def _round(self, connection: AgentConnection) -> SandboxError | None:
-        async with self._turn:
-            self._next, report, failure = None, SyncReport(), None
-            added_before = self._account.added
+    async def _run_sync(self, connection: AgentConnection) -> SandboxError | None:
+        async with self._lock:
+            self._next_sync = None
+            report = SyncReport()
+            failure = None
+            added_before = self._budget.added
             try:
-                far = self._far = (
-                    self._far
-                    if self._far and self._far.connection is connection
-                    else await GuestSyncClient.open(connection)
-                )
-                await asyncio.get_running_loop().run_in_executor(self._thread, self._work, far, report)
-                self._disk.report_remote_use(far.used + report.unsynced)
-            except ProtocolError as error:
-                connection.fail(error)
+                if not (self._client and self._client.connection is connection):
+                    self._client = await GuestSyncClient.open(connection)
+                client = self._client
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._sync_folders, client, report)
+                self._disk.report_remote_use(client.used + report.unsynced)
             except OSError as error:
                 failure = SandboxError("sync_failed", f"The host's disk failed: {error}.", "Check its free space.")
             except SandboxError as error:
                 failure = error
-            except Exception as error:
+            except Exception as error:  # usually a ProtocolError
                 connection.fail(error)
-            if self._account.added > added_before:
+            if self._budget.added > added_before:
                 self._disk.look_soon()  # other writers can hide this growth from the free-space check
-            if failure and self._far:
-                self._far.close()
-                self._far = None
+            if failure and self._client:
+                self._client.close()
+                self._client = None
             self._host_failed = report.is_behind
             self._announce(report, failure if connection.alive else None)
             return failure if connection.alive else connection.lost()
 
-    def _work(self, far: GuestSyncClient, report: SyncReport) -> None:
+    def _sync_folders(self, client: GuestSyncClient, report: SyncReport) -> None:
         assert self._plan
         began = time.monotonic()
-        measured = [LAYER] if began > self._measure_at else []
+        measured = [LAYER] if began > self._next_measurement else []
         masked = self._plan.mount_plan.masked if self._plan.workspace.shared else None
         for synced in self._plan.box.synced:
-            self._pairs[synced.volume].sync(synced, far, self._account, report, measured, masked)
-            self._measure_at, measured = began + _MEASURE_INTERVAL if measured else self._measure_at, []
+            self._folders[synced.volume].sync(synced, client, self._budget, report, measured, masked)
+            if measured:  # once is enough
+                self._next_measurement = began + _MEASURE_INTERVAL
+                measured = []
         took = time.monotonic() - began
-        self._took = min(took, 2 * self._took + 0.01)  # one long transfer says nothing of the next look
+        self._took = min(took, 2 * self._took + 0.01)  # one long transfer does not mean that the next sync is slow
 
     def _announce(self, report: SyncReport, failure: SandboxError | None) -> None:
-        """Tell the user what a round found. A problem that the last round had too is not repeated."""
+        """Tell the user what a sync found. A problem that the last sync had too is not repeated."""
         if report.has_saved and not self._has_saved:
             self._has_saved = True
-            self._notices.keep(f"Your files that the sandbox replaced or deleted are kept in {self._account.replaced}.")
+            self._notices.keep(f"Your files that the sandbox replaced or deleted are kept in {self._budget.replaced}.")
         for line in report.notices(self._last_report):
-            self._tell(line)
+            self._notify(line)
         self._last_report = report
         problem = f"The workspace is not being synced. {failure.message} {failure.hint}" if failure else None
         if problem and problem != self._last_problem:
-            self._tell(problem)
+            self._notify(problem)
         self._last_problem = problem
 
-    def _tell(self, text: str) -> None:
+    def _notify(self, text: str) -> None:
         self._notices.show(text, WORKSPACE_SYNC, keep=True)
