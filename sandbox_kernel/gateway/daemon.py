@@ -20,7 +20,7 @@ from ..store.store import Store
 from ..wire.aio import SocketDuplex
 from ..workers import Workers
 from . import logs
-from .box.orphans import keep_stores, sweep_sandboxes, sweep_sockets
+from .box.orphans import maintain_stores, sweep_sandboxes, sweep_sockets
 from .gateway import Gateway
 from .metrics_exporter import MetricsExporter
 from .runtime_folder import RuntimeFolder
@@ -61,7 +61,7 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
     await folder.listen(accept)
     upkeep = TaskSet()
     upkeep.spawn(folder.keep(accept, lambda: _restore_sockets(gateway)))
-    upkeep.spawn(keep_stores(places, gateway.store, gateway.snapshot_store))
+    upkeep.spawn(maintain_stores(places, gateway.store, gateway.snapshot_store))
     await gateway.stopping.wait()
     log.info("The gateway %s is stopping", identity)
     await upkeep.cancel()

@@ -92,7 +92,7 @@ def _receive(chunks: list[bytes]) -> list[tuple[list[bytes], bool, list[bytes] |
 def _forward(frames: list[bytes], skipped: Skipped | None) -> list[bytes] | None:
     assert sum(map(len, frames)) <= MAX_MESSAGE_BYTES and len(frames) <= MAX_FRAMES
     try:
-        message = salvage(frames, skipped.remains) if skipped else Message.parse(frames, UNSIGNED)
+        message = salvage(frames, skipped.truncated) if skipped else Message.parse(frames, UNSIGNED)
     except BadMessage:
         return None
     if message is None:

@@ -23,7 +23,7 @@ def log(tmp_path):
 def fill(log, sandbox, lines):
     kept = connection_log.ConnectionLog(log, (sandbox, "box", None))
     for host, decision in lines:
-        kept.line(None, host, 443, decision).count += 1
+        kept.row(None, host, 443, decision).count += 1
     asyncio.run(kept.flush())
 
 
@@ -54,12 +54,12 @@ def test_a_log_of_format_1_opens(log, tmp_path):
 @pytest.mark.parametrize("lifetime", [3600, -1])
 def test_requests_and_single_grants_expire(monkeypatch, lifetime):
     waiting, rule = access_requests.AccessRequests(), Rule("a.test")
-    waiting.file(rule, "first")
-    assert waiting.file(rule, "changed").reason == "first"
+    waiting.add(rule, "first")
+    assert waiting.add(rule, "changed").reason == "first"
     monkeypatch.setattr(access_requests, "LIFETIME", lifetime)
     waiting.grant_once(rule)
-    assert waiting.use_ticket(Endpoint("a.test", 443)) == (lifetime > 0)
-    waiting.file(rule, "")
+    assert waiting.use_single_grant(Endpoint("a.test", 443)) == (lifetime > 0)
+    waiting.add(rule, "")
     if lifetime > 0:
         waiting.grant_once(rule)
     else:

@@ -75,12 +75,12 @@ def test_a_quiet_box_rests_until_it_has_run(monkeypatch):
 
     async def main():
         own = connection.BoxActivity()
-        resting = asyncio.create_task(own.rest(time.monotonic() + 0.001, "test", 600))
-        own.note(0.0005)
+        resting = asyncio.create_task(own.wait_for_activity(time.monotonic() + 0.001, "test", 600))
+        own.note_cpu(0.0005)
         assert not await is_woken(resting)
-        own.note(0.5)
+        own.note_cpu(0.5)
         assert await is_woken(resting)
-        assert await is_woken(asyncio.create_task(own.rest(time.monotonic(), "test", 600)))
+        assert await is_woken(asyncio.create_task(own.wait_for_activity(time.monotonic(), "test", 600)))
 
     asyncio.run(main())
 

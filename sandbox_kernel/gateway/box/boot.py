@@ -94,7 +94,7 @@ class Booter:
         try:
             if plan.box.spec.volumes and layer.base and not layer.is_sent:
                 await self._send_layer(GuestFiles(connection, plan), layer, layer.base.about.layer)
-            with layer.as_suspect():
+            with layer.hint_on_failure():
                 async with start_timeout(plan):
                     reply = await connection.ask("bind", plan.bind_request(box))
             await to_thread_uncancellable(plan.verify, box, reply.inodes)
@@ -138,7 +138,7 @@ class Booter:
         if not (layer.is_whole or spec.volumes):
             if self._host.engines.may_overlay(plan.box.engine, spec, context):
                 with contextlib.suppress(EngineUnavailable):
-                    return await start(await to_thread_uncancellable(self._layers.over_base, layer, spec))
+                    return await start(await to_thread_uncancellable(self._layers.overlay_spec, layer, spec))
             log.debug("No overlay is possible, so the snapshot's files are copied into the layer")
             await to_thread_uncancellable(self._layers.fill, layer)
         return await start(spec)
@@ -169,4 +169,4 @@ class Booter:
             manifest = await to_thread_uncancellable(blobs.manifest, digest)
             await remote_layer.fill(files, blobs, manifest)
         layer.is_sent = True
-        layer.last = digest
+        layer.last_manifest = digest

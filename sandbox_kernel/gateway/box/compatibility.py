@@ -75,9 +75,9 @@ async def check_box(record: SnapshotRecord, connection: AgentConnection, plan: P
         command = Command([PYTHON, "-I", "-c", _REPORT_UNMET, *changed], "/", plan.env, plan.path)
         result = await probe(connection, command)
         try:
-            unmet = "; ".join(map(str, json.loads(result.text.splitlines()[-1])[:5]))
+            unmet = "; ".join(map(str, json.loads(result.stdout.splitlines()[-1])[:5]))
         except (ValueError, TypeError, KeyError, IndexError, RecursionError):
-            unmet = f"its Python does not start ({result.complaint})"
+            unmet = f"its Python does not start ({result.stderr})"
         if unmet:
             hint = f"Put those versions back in your environment. Or: {_REINSTALL}"
             raise _incompatible(record, f"your Python environment has changed, and {unmet}", hint)

@@ -43,14 +43,14 @@ class BoxActivity:
         while self._resting:  # not at once, when a quick cell would have to share the loop with them
             asyncio.get_running_loop().call_later(_DELAY, self._resting.pop().set)
 
-    def note(self, cpu_seconds: float) -> None:
+    def note_cpu(self, cpu_seconds: float) -> None:
         """All that the box has used so far."""
         now = time.monotonic()
         if cpu_seconds - self._cpu_seconds > _NOISE + _NOISE_A_SECOND * (now - self._read_at):
             self.mark_active()
         self._cpu_seconds, self._read_at = cpu_seconds, now
 
-    async def rest(self, looked: float, queue: str, spacing: float, alarms: Iterable[Watch] = ()) -> None:
+    async def wait_for_activity(self, looked: float, queue: str, spacing: float, alarms: Iterable[Watch] = ()) -> None:
         """Unless it has run since the moment `looked`, wait until it does, an alarm rings, or its turn comes."""
         if self._stirred < looked:
             self._resting.add(woken := asyncio.Event())
@@ -101,7 +101,7 @@ class Command:
     files: Mapping[str, str] = field(default_factory=dict)
     kill_group: bool = False
     """Whether what it leaves running ends with it."""
-    spares_orphans: bool = False
+    keeps_orphans: bool = False
     """Whether, in spite of that, it is left alone after an exit with status 0, as after a kernel's own shutdown."""
     own_env: Mapping[str, str] = field(default_factory=dict)
     """Stronger than the link's variables, which are stronger than `env`."""
@@ -110,9 +110,9 @@ class Command:
     says_started: bool = False
     preferred: Sequence[Sequence[str]] = ()
     """The first of these that can be started takes the place of `argv`."""
-    spare: PrestartMode = None
+    prestart: PrestartMode = None
 
-    def of(self, argv: Sequence[str]) -> "Command":
+    def with_argv(self, argv: Sequence[str]) -> "Command":
         """Another, in the same surroundings."""
         return replace(self, argv=argv, preferred=())
 
@@ -195,7 +195,7 @@ class AgentConnection:
             async with asyncio.timeout(_PATIENCE):
                 self.memory_kills.note(await self.box.memory_kills())
 
-    def are_new_kills(self, kills: int) -> bool:
+    def claim_new_kills(self, kills: int) -> bool:
         """Say whether this count holds a kill by the memory limit that has not been reported yet."""
         self.memory_kills.note(kills)
         return self.memory_kills.claim_all()
@@ -335,10 +335,10 @@ class Process:
 
     async def feed(self, data: bytes) -> None:
         """Give it its whole input."""
-        await self.give(records.STDIN, data)
+        await self.send_record(records.STDIN, data)
         self._channel.end()
 
-    async def give(self, kind: int, body: bytes) -> None:
+    async def send_record(self, kind: int, body: bytes) -> None:
         with contextlib.suppress(OSError):
             await self._channel.write(records.record(kind, body))
 
@@ -370,7 +370,7 @@ class Process:
             await self._connection.ask_engine_for_kills()
         return kills.count > self._kills_before and kills.claim_all()
 
-    async def note_sockets(self) -> None:
+    async def mark_kernel_ready(self) -> None:
         """Those that it has now are left out of `ports`."""
         with contextlib.suppress(SandboxError):
             await self._connection.ask("kernel-ready", {"id": self._id})
@@ -389,9 +389,9 @@ _MAX_ANSWER = 32 * 1024
 
 class ProbeResult(NamedTuple):
     exit_code: int
-    text: str
+    stdout: str
     """The command's stdout."""
-    complaint: str
+    stderr: str
     """The end of the command's stderr, which is safe to print."""
 
 

@@ -220,7 +220,7 @@ class GuestFiles:
             entry = self._entry_in(await self._reply(channel))
             yield entry, pieces(entry.size)
 
-    async def lines(self, path: str, offset: int, limit: int | None, most: int) -> tuple[bytes, int, bool]:
+    async def read_lines(self, path: str, offset: int, limit: int | None, most: int) -> tuple[bytes, int, bool]:
         """Those lines, the file's size, and whether more follow."""
         data = bytearray()
         async with self._open("lines", path, offset=offset, limit=limit) as channel:

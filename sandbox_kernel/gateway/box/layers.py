@@ -44,10 +44,10 @@ class Layer:
     """The snapshot that the layer starts from."""
     volume: VolumeRecord | None = None
     """The volume that holds the layer, or that the layer is about to replace."""
-    carried_in: VolumeRecord | None = None
+    remote_volume: VolumeRecord | None = None
     """The volume that keeps the layer as a snapshot, for an engine that cannot mount."""
     is_filled: bool = False
-    """Whether the layer needs nothing more from `carried_in`."""
+    """Whether the layer needs nothing more from `remote_volume`."""
     image: str | None = None
     """The image to use in place of the profile's."""
     base_image: str | None = None
@@ -56,24 +56,24 @@ class Layer:
     """Whether the folder holds all the files. If not, it holds only the changes to `base`."""
     is_sent: bool = False
     """Whether an engine that cannot mount has been given `base`."""
-    has_variables: bool = False
+    has_namespace: bool = False
     """Whether the layer holds saved variables for the next Python kernel to load."""
-    seen: DigestCache = field(default_factory=dict)
+    digests: DigestCache = field(default_factory=dict)
     """The digests of the files as they were last saved."""
-    last: str | None = None
+    last_manifest: str | None = None
     """The digest of the layer's latest manifest. While the store has that, it has every file in `seen`."""
 
     @property
     def is_kept(self) -> bool:
-        return bool(self.volume or self.carried_in)
+        return bool(self.volume or self.remote_volume)
 
     @contextlib.contextmanager
-    def as_suspect(self) -> Iterator[None]:
+    def hint_on_failure(self) -> Iterator[None]:
         """Add a hint to a failed start from a kept layer, since the same start would fail every time."""
         try:
             yield
         except SandboxError as error:
-            volume = self.volume or self.carried_in
+            volume = self.volume or self.remote_volume
             if not (volume and volume.kept_for and error.reason in ("guest_error", "kernel_failed", "start_timeout")):
                 raise
             hint = (
@@ -83,10 +83,10 @@ class Layer:
             )
             raise SandboxError(error.reason, error.message, hint) from None
 
-    def resume(self, last_cell: int) -> dict[str, str]:
+    def resume_env(self, last_cell: int) -> dict[str, str]:
         """Return the environment that lets a new Python kernel continue the cell numbers and load saved variables."""
-        state = {"number": min(last_cell + 1, 1_000_000), "variables": self.has_variables}
-        self.has_variables = False
+        state = {"number": min(last_cell + 1, 1_000_000), "variables": self.has_namespace}
+        self.has_namespace = False
         return {RESUME_VARIABLE: json.dumps(state)} if last_cell or state["variables"] else {}
 
 
@@ -104,7 +104,7 @@ class LayerStore:
         self.origin: SnapshotRecord | None = None
         self.origin_image: tuple[str | None, str | None] = None, None
         """The image and base image that a reset goes back to, as `origin` is the snapshot."""
-        self.first: SnapshotRecord | None = None
+        self.clone_source: SnapshotRecord | None = None
         """The snapshot that a clone starts from, whatever the settings say."""
         self.is_outdated = False
         """Whether the settings now ask for another kind of layer than the sandbox has."""
@@ -165,18 +165,20 @@ class LayerStore:
             if (use.purpose, use.thing) not in wanted:
                 self.snapshot_store.catalog.release(self._id, use.purpose, use.thing)
 
-    def successor(self, base: SnapshotRecord | None) -> Layer:
+    def create_replacement(self, base: SnapshotRecord | None) -> Layer:
         """Make a layer to replace the current one, in its volume too. Pass the result to `adopt` or to `discard`."""
         assert self.layer
         volume = self.layer.volume
         if not volume:
             layer = self._private_layer(base)
-            if carried_in := self.layer.carried_in:
-                layer.carried_in = carried_in
+            if remote_volume := self.layer.remote_volume:
+                layer.remote_volume = remote_volume
                 layer.is_filled = True
-                self.snapshot_store.catalog.add_use(self.use(str(layer.folder), True)._replace(thing=carried_in.place))
+                self.snapshot_store.catalog.add_use(
+                    self.use(str(layer.folder), True)._replace(thing=remote_volume.place)
+                )
             return layer
-        if base and volume.capacity and (error := storage_limits.overfills(base.about.size, volume.capacity)):
+        if base and volume.capacity and (error := storage_limits.capacity_error(base.about.size, volume.capacity)):
             raise error
         folder = self.snapshot_store.volumes.reserve(self.use("", writes=True))
         layer = Layer(folder, base, volume)
@@ -209,7 +211,7 @@ class LayerStore:
         with contextlib.suppress(SandboxError):
             self.snapshot_store.release(self._id, str(layer.folder))
 
-    def let_go_of_images(self) -> None:
+    def release_other_images(self) -> None:
         """Release every derived image except the current layer's."""
         for use in self.snapshot_store.catalog.uses("sandbox = ? AND purpose = ?", self._id, IMAGE):
             if self.layer and use.thing != self.layer.image:
@@ -221,7 +223,7 @@ class LayerStore:
         self.origin_image = image, None
         self.snapshot_store.release(self._id, _ORIGIN)
 
-    def over_base(self, layer: Layer, spec: BoxSpec) -> BoxSpec:
+    def overlay_spec(self, layer: Layer, spec: BoxSpec) -> BoxSpec:
         """Return the spec with the layer mounted as an overlay on its base snapshot."""
         assert layer.base
         below = str(self.snapshot_store.tree(layer.base.about.layer))
@@ -233,8 +235,8 @@ class LayerStore:
         """Copy the base snapshot's files into the layer's folder, and keep the changes that an overlay left there."""
         assert layer.base
         if not any(layer.folder.glob("*")):
-            layer.seen = self.snapshot_store.copy(layer.base.about.layer, layer.folder)
-            layer.last = layer.base.about.layer
+            layer.digests = self.snapshot_store.copy(layer.base.about.layer, layer.folder)
+            layer.last_manifest = layer.base.about.layer
         else:
             whole = layer.folder.with_name("whole")
             self._copy(layer.folder, whole, layer.base)
@@ -270,7 +272,7 @@ class LayerStore:
 
     def _leave_kept_layer(self, layer: Layer, is_kept: bool, workspace: Workspace) -> None:
         """Give up a folder's kept layer if the sandbox is now in another folder, or may no longer write the layer."""
-        volume = layer.volume or layer.carried_in
+        volume = layer.volume or layer.remote_volume
         if not (volume and volume.kept_for):
             return
         if not self.snapshot_store.catalog.volumes(
@@ -279,8 +281,8 @@ class LayerStore:
             log.debug("Leaving the kept layer %s, which belongs to another folder", volume.name)
             self._abandoned.append(layer)
             self.layer = None
-        elif not is_kept and layer.carried_in:
-            layer.carried_in = None
+        elif not is_kept and layer.remote_volume:
+            layer.remote_volume = None
         elif not is_kept:
             log.debug("Copying the kept layer %s, which the sandbox may no longer write", volume.name)
             private = self._private_layer(None)
@@ -292,7 +294,7 @@ class LayerStore:
     def _first_layer(
         self, request: CreateSandbox, profile: Profile, workspace: Workspace, packages: str, can_mount: bool
     ) -> Layer:
-        base = self.first or self._find_snapshot(request, profile.snapshot, workspace)
+        base = self.clone_source or self._find_snapshot(request, profile.snapshot, workspace)
         if base:
             compatibility.check_machine(base)
         name = next((wanted.name for wanted in profile.volumes if wanted.target == LAYER), None)
@@ -307,7 +309,7 @@ class LayerStore:
             layer = claim(workspace.path, kind, base)
         else:
             layer = self._private_layer(base)
-            layer.has_variables = bool(base and base.about.variables is not None)
+            layer.has_namespace = bool(base and base.about.variables is not None)
         if base:
             layer.base = base
             self.origin = base if base.name else None
@@ -365,9 +367,9 @@ class LayerStore:
         name = kept.name_for(kept.LAYER_PREFIX, digest(*kind, "carried"), folder)
         layer = self._private_layer(base)
         use = self.use(str(layer.folder), True)
-        layer.carried_in = self.snapshot_store.volumes.attach_kept(self.owner, name, folder, use)
+        layer.remote_volume = self.snapshot_store.volumes.attach_kept(self.owner, name, folder, use)
         layer.is_sent = (
-            self.snapshot_store.catalog.carried_by(layer.carried_in) is not None
+            self.snapshot_store.catalog.carried_by(layer.remote_volume) is not None
         )  # the kept snapshot includes `base`
         return layer
 

@@ -64,7 +64,7 @@ async def sweep_sandboxes(places: RuntimePaths, store: Store, engines: EngineReg
         await asyncio.to_thread(snapshot_store.collect_garbage)
 
 
-async def keep_stores(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
+async def maintain_stores(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
     """Back the databases up. Then, until cancelled, finish the removals that could not be done at once."""
     await asyncio.to_thread(reserve_space, places.state)
     await asyncio.to_thread(back_up_all, places)
@@ -102,7 +102,10 @@ def own_folder(places: RuntimePaths, sandbox: str) -> Path:
 
 
 def delete_sandbox_state(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
-    """Remove an ended sandbox's files and records. It blocks. If it raises SandboxError, `keep_stores` tries again."""
+    """Remove an ended sandbox's files and records. Blocks.
+
+    If this raises SandboxError, `maintain_stores` tries again later.
+    """
     remove_tree(own_folder(places, sandbox))
     try:
         snapshot_store.release(sandbox)

@@ -104,7 +104,7 @@ class ProtectedMounts:
     def any_replaced(self) -> bool:
         return any(_inode(each.path) != each.inode for each in self._paths)
 
-    def alarms(self) -> list[Watch]:
+    def watches(self) -> list[Watch]:
         """Return the watches that trigger when a protected path is replaced."""
         return [each.watch() for each in self._paths]
 

@@ -86,7 +86,7 @@ async def spawn_one(call: Call, request: f.Spawn) -> Status:
     reservation = tree.ChildReservation(parent, name, given.size, inherited)
 
     def prepare(child: Sandbox) -> None:
-        child.feature(Network).own_variables = env
+        child.feature(Network).env_overrides = env
 
     async def set_up(inner: Call) -> None:
         child = inner.sandbox
@@ -215,7 +215,7 @@ def _secrets(parent: Network, names: Sequence[str], notes: list[str]) -> frozens
 
 
 def _variables(parent: Network, request: f.Spawn) -> dict[str, str]:
-    env = parent.own_variables | argument("variable", values.environment, request.env)
+    env = parent.env_overrides | argument("variable", values.environment, request.env)
     for name in request.env.keys() & parent.gate.vault.secrets.keys():
         raise SandboxError("bad_request", f"{name} stands for a secret.", "Pick another name.")
     env_ops.check_size(env)

@@ -66,7 +66,7 @@ class PeerLinks:
         source, target = tie.source.identity.name, tie.target.identity.name
         if tie.source is tie.target:
             raise SandboxError("bad_request", "A sandbox needs no link to itself.", "Connect to localhost there.")
-        if tie.target.feature(Network).ingress.is_a_way_out(tie.port):
+        if tie.target.feature(Network).ingress.is_egress_port(tie.port):
             message = f"Port {tie.port} is how {target} reaches its own network."
             raise SandboxError("bad_request", message, "Have the server listen on another.")
         if tie.is_locked:
@@ -105,7 +105,7 @@ class PeerLinks:
         for tie in self.all():
             if not tie.is_locked:
                 peers[tie.source][tie.endpoint] = tie.target.feature(Network).ingress
-        return sum(sandbox.feature(Network).relink(own) for sandbox, own in peers.items())
+        return sum(sandbox.feature(Network).set_peers(own) for sandbox, own in peers.items())
 
     def _lacking(self, tie: PeerLink) -> PeerLink | None:
         """A parent's link, without which this one would give a child more than the parent has."""

@@ -44,7 +44,7 @@ async def run(call: Call, request: RunCode) -> CodeResult:
             result.fail("KernelDied", error.message)
         if connection.alive:
             stopped = exits.on_request(_SUBJECT) if record.unwanted.is_set() else None
-            record.end(result.ending or stopped, int(bool(result.error)))
+            record.end(result.exit_reason or stopped, int(bool(result.error)))
 
     task = connection.tasks.spawn(work())
     task.add_done_callback(lambda _: record.end(connection.exit_reason))
@@ -61,15 +61,15 @@ async def run(call: Call, request: RunCode) -> CodeResult:
     if record.run.state == "lost" or task.cancelled():
         raise connection.lost()
     notices += result.notices
-    if result.shown.dropped:
-        notices.append(f"{result.shown.dropped} outputs were left out: a result holds 100, and 32 MiB.")
+    if result.collector.dropped:
+        notices.append(f"{result.collector.dropped} outputs were left out: a result holds 100, and 32 MiB.")
     if record.run.state != "exited" and not result.error:
         result.fail("Interrupted", "The code was stopped before it had finished, or before it began.")
     return CodeResult(
         stdout=result.streams["stdout"].text(),
         stderr=result.streams["stderr"].text(),
         text=result.text,
-        outputs=result.shown.outputs,
+        outputs=result.collector.outputs,
         error=result.error,
         duration=record.run.duration,
         timed_out=record.run.state == "timed out",

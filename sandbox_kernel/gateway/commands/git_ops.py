@@ -146,11 +146,11 @@ class GitRunner:
             hint = "Install it in /usr, name an image that has it, or run `install conda git`."
             raise SandboxError("no_tool", "The sandbox has no git.", hint)
         if result.exit_code:
-            raise SandboxError(reason, f"{problem}\n{result.complaint}".strip(), hint)
-        return result.text
+            raise SandboxError(reason, f"{problem}\n{result.stderr}".strip(), hint)
+        return result.stdout
 
     def _command_in(self, folder: str, argv: Sequence[str]) -> Command:
-        return replace(self._command.of(argv), cwd=folder, own_env=self.variables)
+        return replace(self._command.with_argv(argv), cwd=folder, own_env=self.variables)
 
     def _mount_of(self, path: str) -> Mount | None:
         holding = (mount for mount in self.plan.mount_plan.mounts if within(path, mount.target))

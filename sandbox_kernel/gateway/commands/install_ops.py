@@ -48,7 +48,7 @@ async def install(call: Call, request: c.Install) -> c.ExecResult:
         network = await call.network()
         command = replace(command, path=[*command.path, *_mounted_programs(network)])
         await _check_tool(connection, command, manager)
-        variables = (*network.own_variables, *network.plan.settings.profile.env)
+        variables = (*network.env_overrides, *network.plan.settings.profile.env)
         if not packages.may_do_without_preset(manager, names, variables):
             await _check_preset(network, f"@{manager}")
         record = call.sandbox.feature(RunHistory).begin(
@@ -69,7 +69,7 @@ def _mounted_programs(network: Network) -> list[str]:
 
 async def _check_tool(connection: AgentConnection, command: Command, name: str) -> None:
     manager = packages.MANAGERS[name]
-    if (await probe(connection, command.of(["/bin/sh", "-c", _FIND_ANY_TOOL, "sh", *manager.tools]))).exit_code:
+    if (await probe(connection, command.with_argv(["/bin/sh", "-c", _FIND_ANY_TOOL, "sh", *manager.tools]))).exit_code:
         raise SandboxError("no_tool", f"The sandbox has no {' or '.join(manager.tools)}.", manager.how_to_get)
 
 
@@ -82,7 +82,7 @@ async def _check_system_sources(network: Network, name: str) -> None:
 async def _check_preset(network: Network, name: str) -> None:
     """Raise SandboxError unless the rules allow one of a preset's hosts, through the preset or by name."""
     if name not in network.rules.presets:
-        await network.read_again([name])
+        await network.reload([name])
     policy = network.gate.policy
     preset = network.rules.presets[name]
     is_named = name in network.rules.allowed(network.rule_overrides)

@@ -170,7 +170,7 @@ async def run_to_end(
         if request.live_input:
             with contextlib.suppress(OSError):
                 async for record in call.input.records():
-                    await process.give(*record)
+                    await process.send_record(*record)
         await process.feed(request.stdin.encode())
 
     with gathering_notices(call, request.stream) as notices, contextlib.ExitStack() as stack:

@@ -67,7 +67,7 @@ async def ls(call: Call, request: f.Ls) -> f.Listing:
 
 async def read(call: Call, request: f.Read) -> f.Content:
     async with guest_files(call) as files:
-        data, size, more = await files.lines(
+        data, size, more = await files.read_lines(
             guest_path(request.path), request.offset, request.limit, _max_reply_bytes(call)
         )
     try:

@@ -149,7 +149,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         if may_hold_one and await to_thread_uncancellable(store.images.scan, base, scanner.finds_a_value):
             message = f"No image was made, since the image {record.about.base_image} holds a secret."
             raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
-        own = sandbox.feature(Network).own_variables | env
+        own = sandbox.feature(Network).env_overrides | env
         config = commit.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(scanner, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
         contents = await to_thread_uncancellable(commit.Contents, snapshot_store.blobs, record, plan, request.exclude)

@@ -101,7 +101,7 @@ async def _install_in_builder(
     async with derivation.builder(call.gateway.box_host, call.progress) as builder:
         argv = build_network.command(packages.install_in_builder(request.manager, names))
         command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
-        if (await probe(builder, command.of(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
+        if (await probe(builder, command.with_argv(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
             raise SandboxError("no_tool", f"The image has no {manager.tools[0]}.", manager.how_to_get)
         record = call.sandbox.feature(RunHistory).begin(
             "exec", shlex.join(["install", request.manager, *names]), call.principal.label
@@ -126,7 +126,7 @@ async def _save_variables(call: Call) -> bool:
     files = box.files
     notebook = sandbox.relay.kernel if plan.kernel.is_ipython else None
     if call.principal.sandbox:
-        if not sandbox.layer.has_variables:
+        if not sandbox.layer.has_namespace:
             await files.remove(records.SAVED_VARIABLES, missing_ok=True)
         return True
     run = sandbox.feature(Kernels).runner(box, notebook, call.progress)

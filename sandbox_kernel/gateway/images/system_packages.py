@@ -89,7 +89,7 @@ class Derivation:
             await sender.send(
                 await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), {}, self._parent.env)
             )
-            await sender.arrived()
+            await sender.wait_for_listeners()
             yield connection
 
     def keep(self, builder: AgentConnection) -> None:

@@ -18,7 +18,7 @@ from ...policy.packages import NPM_PREFIX
 from ..box.connection import AgentConnection
 from ..box.exits import ExitReason
 from ..relay import GuestKernel, Message, Relay
-from .process import KernelProcess, ending_of
+from .process import KernelProcess, exit_reason_of
 from .result import ExecutionResult, execute_request
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class CodeKernels:
             if not has_stopped:
                 log.debug("Killing a run-code kernel that ignored an interrupt")
                 result.fail("KernelKilled", f"The code did not stop when it was interrupted. {_LOST}")
-            if result.ending or not has_stopped:
+            if result.exit_reason or not has_stopped:
                 del self._kernels[is_python]
                 process.close()
         finally:
@@ -125,7 +125,7 @@ class CodeKernels:
         That kernel is the user's, so it is never killed.
         """
         request = execute_request(code)
-        with relay.running_aside(request, result.add):
+        with relay.running_external(request, result.add):
             await wait_any(result.is_over, kernel.gone, cancelled)
             if relay.is_running(request) or kernel.gone.is_set() or result.is_exiting:
                 await _wait_or_interrupt(kernel, result, cancelled, by_signal=True)
@@ -135,7 +135,7 @@ class CodeKernels:
         if process := self._kernels.get(is_python):
             if process.connection is connection and not process.exited.done():
                 return process
-            ending = process.ending or process.connection.exit_reason
+            ending = process.exit_reason or process.connection.exit_reason
             if ending and not ending.was_asked_for:
                 self._unreported_exits[is_python] = ending
             del self._kernels[is_python]
@@ -155,8 +155,8 @@ class CodeKernels:
     async def _watch(self, process: KernelProcess) -> None:
         with contextlib.closing(process):
             await asyncio.wait([process.exited])
-            if process.ending and process.connection.alive:
-                self.on_end(process.ending)
+            if process.exit_reason and process.connection.alive:
+                self.on_end(process.exit_reason)
             await process.kernel.drain()
 
 
@@ -177,14 +177,14 @@ async def _wait_or_interrupt(
             if result.is_exiting:  # the kernel may still be flushing its files
                 await kernel.gone.wait()
     if result.is_exiting:
-        result.ending = _EXITED
+        result.exit_reason = _EXITED
     elif kernel.gone.is_set() and not result.is_over.is_set():
-        result.ending = ending_of(kernel)
-    if result.ending and result.error:
-        result.notices.append(f"{result.ending} {_LOST}")
-    elif result.ending:
-        result.fail("KernelDied", f"{result.ending} {_LOST}")
-    return result.is_over.is_set() or result.ending is not None
+        result.exit_reason = exit_reason_of(kernel)
+    if result.exit_reason and result.error:
+        result.notices.append(f"{result.exit_reason} {_LOST}")
+    elif result.exit_reason:
+        result.fail("KernelDied", f"{result.exit_reason} {_LOST}")
+    return result.is_over.is_set() or result.exit_reason is not None
 
 
 async def _start(process: KernelProcess, env: dict[str, str]) -> KernelProcess:
@@ -195,7 +195,9 @@ async def _start(process: KernelProcess, env: dict[str, str]) -> KernelProcess:
         except SandboxError as error:
             if not process.connection.alive:
                 raise process.connection.lost() from None
-            is_missing = process.plan.kernel.argv == _DENO_KERNEL.argv and (process.ending or _EXITED).cause == "exit"
+            is_missing = (
+                process.plan.kernel.argv == _DENO_KERNEL.argv and (process.exit_reason or _EXITED).cause == "exit"
+            )
             hint = "Install Deno in the sandbox: `install pip deno`." if is_missing else error.hint
             raise SandboxError("kernel_failed", f"The kernel did not start. {error.message}", hint) from None
         undo.pop_all()

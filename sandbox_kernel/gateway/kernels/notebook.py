@@ -23,7 +23,7 @@ from ..sandbox.replacement import Replacement
 from ..sandbox.sandbox import Sandbox
 from .code_kernels import CodeKernels
 from .namespace import Run
-from .process import KernelProcess, ending_of
+from .process import KernelProcess, exit_reason_of
 from .result import ExecutionResult, execute_request
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class NotebookKernel:
         with contextlib.closing(self.process):
             self.process = process
             self._relay.output_gate.configure(process.plan.settings.profile.outputs)
-            await self._relay.switch(process.kernel, why)
+            await self._relay.switch_kernel(process.kernel, why)
 
     async def run_first(self, code: str, result: ExecutionResult) -> None:
         """Run code ahead of the waiting cells. Call it only while the relay is keeping the kernel idle."""
@@ -79,7 +79,7 @@ class NotebookKernel:
             await kernel.send("shell", request)
             await wait_any(result.is_over, kernel.gone)
         if not result.is_over.is_set():
-            result.fail("KernelDied", str(ending_of(kernel)))
+            result.fail("KernelDied", str(exit_reason_of(kernel)))
 
 
 class Kernels(Feature):
@@ -87,7 +87,7 @@ class Kernels(Feature):
 
     def __init__(self, sandbox: Sandbox, warm_kernels: WarmKernels) -> None:
         self.notebook: NotebookKernel | None = None
-        self.code = CodeKernels(lambda: sandbox.layer.resume(0), warm_kernels.take)
+        self.code = CodeKernels(lambda: sandbox.layer.resume_env(0), warm_kernels.take)
         self.code.on_end = functools.partial(self._record_end, "own")
         self._sandbox = sandbox
         self._relay = sandbox.relay
@@ -102,7 +102,7 @@ class Kernels(Feature):
         """
         sandbox = self._sandbox
         self._relay.output_gate.configure(box.plan.settings.profile.outputs)
-        resume_env = box.layer.resume(0) if box.plan.kernel.is_ipython else {}
+        resume_env = box.layer.resume_env(0) if box.plan.kernel.is_ipython else {}
         expects_warm = not resume_env and self._warm_kernels.may_serve(box.connection, box.plan, request.arguments)
         warm = None
         if expects_warm:
@@ -117,7 +117,7 @@ class Kernels(Feature):
         with self._relay.serving(notebook.process.kernel), self._failing_if_destroyed():
             try:
                 if not warm:
-                    with box.layer.as_suspect():
+                    with box.layer.hint_on_failure():
                         await notebook.process.start(request.arguments, request.session_name, resume_env)
                 if not expects_warm:
                     await on_ready()
@@ -158,7 +158,7 @@ class Kernels(Feature):
         if not (notebook and notebook.is_alive):
             return
         process = undo.enter_context(contextlib.closing(KernelProcess(box.connection, box.plan)))
-        env = box.layer.resume(self._relay.last_number) if box.plan.kernel.is_ipython else {}
+        env = box.layer.resume_env(self._relay.last_execution_count) if box.plan.kernel.is_ipython else {}
         try:
             await process.start(notebook.request.arguments, notebook.request.session_name, env)
         except SandboxError as error:
@@ -179,7 +179,7 @@ class Kernels(Feature):
     async def _report_death(self, process: KernelProcess) -> ExitReason | None:
         """Pass on a kernel's last outputs. If nobody asked it to end, record why it did, and return that."""
         await process.kernel.drain()
-        reason = process.ending
+        reason = process.exit_reason
         if not reason or process.kernel.killed or self._sandbox.is_ending:
             return None
         await process.free_memory()
@@ -202,5 +202,5 @@ class Kernels(Feature):
                 raise
         if reason := sandbox.end_reason:
             error = SandboxError("kernel_failed", reason.message, reason.hint if reason.cause == "lifetime" else "")
-            self._relay.give_up_cell(str(error))
+            self._relay.fail_running_cell(str(error))
             raise error

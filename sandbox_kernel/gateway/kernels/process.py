@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 _SUBJECT = "The kernel"
 
 
-def ending_of(kernel: GuestKernel) -> ExitReason:
+def exit_reason_of(kernel: GuestKernel) -> ExitReason:
     """Return the reason why a kernel has gone. A kernel that was closed while it ran was stopped on request."""
-    return kernel.ending or kernel.connection.exit_reason or exits.on_request(_SUBJECT)
+    return kernel.exit_reason or kernel.connection.exit_reason or exits.on_request(_SUBJECT)
 
 
 async def ignore(*_: object) -> None:
@@ -45,16 +45,16 @@ class KernelProcess:
         self._process: Process | None = None
 
     @property
-    def ending(self) -> ExitReason | None:
+    def exit_reason(self) -> ExitReason | None:
         """Why the kernel ended. It is set before `exited` is, and stays None if `close` came first."""
-        return self.kernel.ending
+        return self.kernel.exit_reason
 
     async def start(
-        self, arguments: Sequence[str], session: str | None, env: Mapping[str, str], spare: PrestartMode = None
+        self, arguments: Sequence[str], session: str | None, env: Mapping[str, str], prestart: PrestartMode = None
     ) -> None:
         """Start the kernel, and return once it answers. Raise SandboxError if it exits or times out first."""
         plan = replace(self.plan, kernel=replace(self.plan.kernel, env={**self.plan.kernel.env, **env}))
-        self._process = await self.kernel.start(plan, arguments, session, spare)
+        self._process = await self.kernel.start(plan, arguments, session, prestart)
         self.exited = asyncio.create_task(self._wait_for_exit(self._process))
         try:
             async with start_timeout(plan):
@@ -71,7 +71,7 @@ class KernelProcess:
 
     async def free_memory(self) -> None:
         """Stop the box if the kernel ran out of memory: files in /tmp count, and would starve the next kernel too."""
-        if self.ending and self.ending.cause == "memory":
+        if self.exit_reason and self.exit_reason.cause == "memory":
             self.connection.end_with(exits.box_out_of_memory(self.connection.limits.memory, "its kernel"))
             await self.connection.stop()
 
@@ -85,14 +85,14 @@ class KernelProcess:
             if self.connection.alive:
                 raise
             self._output.add(f"\n{error.message}".encode())
-            self.kernel.ending = self.connection.exit_reason
+            self.kernel.exit_reason = self.connection.exit_reason
             return -signal.SIGKILL
         ending = exits.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
         limit = self.connection.limits.memory
         if ending.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
             ending = exits.out_of_memory(_SUBJECT, limit, is_ceiling=True)
         log.debug("A kernel exited with status %d (%s)", code, ending.cause)
-        self.kernel.ending = ending
+        self.kernel.exit_reason = ending
         return code
 
     async def _connect(self) -> None:
@@ -110,7 +110,7 @@ class KernelProcess:
         if "No module named" in output and "ipykernel" in output:
             where = f"the image {image}" if image else "that Python environment"
             hint = f"Install ipykernel in {where} (pip install ipykernel), or choose another `image` in sandbox.toml."
-        elif self.ending and self.ending.cause != "exit":
-            hint = str(self.ending)
+        elif self.exit_reason and self.exit_reason.cause != "exit":
+            hint = str(self.exit_reason)
         message = f"The kernel exited with status {code} as it started:\n{output}".strip()
         return SandboxError("kernel_failed", message, hint)

@@ -17,11 +17,11 @@ class ExecutionResult:
     """Collects the kernel's messages for one request. `is_over` is set once the reply and all outputs have come."""
 
     def __init__(self) -> None:
-        self.shown = OutputCollector()
-        self.streams = self.shown.streams
+        self.collector = OutputCollector()
+        self.streams = self.collector.streams
         self.text: str | None = None
         self.error: CodeError | None = None
-        self.ending: ExitReason | None = None
+        self.exit_reason: ExitReason | None = None
         """Why the kernel ended, if it did while the code ran."""
         self.is_exiting = False
         """Whether the code told its kernel to exit, which happens just after the reply."""
@@ -31,7 +31,7 @@ class ExecutionResult:
 
     def add(self, message: Message) -> None:
         content = message.content
-        self.shown.add(message.type, message.parent.get("msg_id"), content, len(message.parts[3]))
+        self.collector.add(message.type, message.parent.get("msg_id"), content, len(message.parts[3]))
         if message.type == "execute_result" and "text/plain" in (data := as_dict(content.get("data"))):
             self.text = _truncate(data["text/plain"], MAX_TEXT)
         elif message.type == "error" or (content.get("status") == "error" and not self.error):

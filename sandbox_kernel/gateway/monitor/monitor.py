@@ -149,7 +149,7 @@ class BoxMonitor(Feature):
 
     async def restore_protection(self) -> None:
         """Protect each file that the host has replaced or added. If that is not possible, end the box."""
-        turn = self._relay.turn
+        turn = self._relay.execution
         await self._protect()
         self._checked_cell = turn
 
@@ -165,7 +165,7 @@ class BoxMonitor(Feature):
             self._writers -= 1
 
     def _is_code_running(self) -> bool:
-        return bool(self._writers or (self._checked_cell and self._checked_cell is self._relay.turn))
+        return bool(self._writers or (self._checked_cell and self._checked_cell is self._relay.execution))
 
     async def _protect(self) -> None:
         watched = self._watched
@@ -239,7 +239,7 @@ class BoxMonitor(Feature):
 
     async def _watch_protected_files(self, watched: _WatchedBox) -> None:
         while True:
-            await POLLER.wait(watched.mounts.alarms(), self._protection_changed)
+            await POLLER.wait(watched.mounts.watches(), self._protection_changed)
             if await asyncio.to_thread(watched.mounts.any_replaced):
                 watched.connection.activity.mark_active()
                 await self.restore_protection()
@@ -256,7 +256,7 @@ class BoxMonitor(Feature):
         """Wait for the next check. An idle box waits longer, unless its disk is the engine's, which has no alarm."""
         await asyncio.sleep(_INTERVAL)
         if not watched.plan.box.synced:
-            await watched.connection.activity.rest(
+            await watched.connection.activity.wait_for_activity(
                 min(meter.walked, last_search), "monitor", _IDLE_INTERVAL, meter.alarms(limit)
             )
 
@@ -287,7 +287,7 @@ class BoxMonitor(Feature):
         """Tell the user if the memory limit or the process limit was reached during a cell."""
         counters = await watched.connection.counters()
         limits = watched.connection.limits
-        if watched.connection.are_new_kills(counters.memory_kills or 0):
+        if watched.connection.claim_new_kills(counters.memory_kills or 0):
             self._notices.show(
                 f"The sandbox ran out of memory and lost a process: its limit is {format_size(limits.memory)}. "
                 "To raise it, set `memory` in sandbox.toml and restart the kernel."

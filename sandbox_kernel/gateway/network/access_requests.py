@@ -37,14 +37,14 @@ class AccessRequests:
         return self._waiting
 
     @property
-    def tickets(self) -> list[Rule]:
+    def single_grants(self) -> list[Rule]:
         """Each is good for one connection."""
         return [rule for rule, expires in self._tickets.items() if expires > time.time()]
 
     def is_rejected(self, entry: RuleEntry) -> bool:
         return entry in self._rejected or (isinstance(entry, Rule) and Rule(entry.target) in self._rejected)
 
-    def file(self, entry: RuleEntry, reason: str) -> AccessRequest:
+    def add(self, entry: RuleEntry, reason: str) -> AccessRequest:
         """One that is there already is left as it is, so that it cannot change under the user's eyes."""
         if self.is_rejected(entry):
             raise SandboxError(
@@ -87,11 +87,11 @@ class AccessRequests:
             request.answered.set()
         self._rejected.add(entry)
 
-    def use_ticket(self, endpoint: Endpoint) -> bool:
-        rule = next((rule for rule in self.tickets if rule.allows(endpoint)), None)
+    def use_single_grant(self, endpoint: Endpoint) -> bool:
+        rule = next((rule for rule in self.single_grants if rule.allows(endpoint)), None)
         return rule is not None and bool(self._tickets.pop(rule))
 
-    def settle(self, is_decided: Callable[[RuleEntry], bool]) -> None:
+    def drop_decided(self, is_decided: Callable[[RuleEntry], bool]) -> None:
         """Drop those that the rules now answer, one way or the other."""
         for entry in list(filter(is_decided, self._waiting)):
             self._waiting.pop(entry).answered.set()

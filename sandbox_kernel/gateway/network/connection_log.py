@@ -43,7 +43,7 @@ class ConnectionLog:
     def __init__(self, store: NetLog, names: tuple[str, str, str | None]) -> None:
         """`names` are the sandbox's id, its name and its kernel's id."""
         self.folder = ""
-        self.has_news = asyncio.Event()
+        self.changed = asyncio.Event()
         """Set whenever there is something to write."""
         self._store = store
         self._names = names
@@ -53,7 +53,7 @@ class ConnectionLog:
         self._unwritten: set[_Key] = set()
         self._writing = asyncio.Lock()
 
-    def line(self, cell: Execution | None, host: str, port: int | None, decision: Decision) -> LogRow:
+    def row(self, cell: Execution | None, host: str, port: int | None, decision: Decision) -> LogRow:
         """Return the row to count a connection in, and mark it as changed."""
         key: _Key = cell, host, port, decision
         if key not in self._rows:
@@ -66,7 +66,7 @@ class ConnectionLog:
                 self._totals[decision] += 1
             self._rows.setdefault(key, LogRow(number=len(self._rows)))
         self._unwritten.add(key)
-        self.has_news.set()
+        self.changed.set()
         row = self._rows[key]
         row.last = time.time()
         return row
@@ -82,7 +82,7 @@ class ConnectionLog:
                     await to_thread_uncancellable(self._store.write, self._names, self.folder, entries)
             except BaseException:
                 self._unwritten.update(keys)
-                self.has_news.set()
+                self.changed.set()
                 raise
 
     def _entry(self, key: _Key) -> LogEntry:

@@ -19,11 +19,11 @@ async def set_some(call: Call, request: c.SetVariables) -> c.Environment:
     given = argument("variable", values.environment, request.variables)
     for name in given.keys() & network.gate.vault.secrets.keys():
         raise SandboxError("bad_request", f"{name} stands for a secret.", "Pick another name, or unset the secret.")
-    return await _change(call, network.own_variables | given)
+    return await _change(call, network.env_overrides | given)
 
 
 async def unset(call: Call, request: c.UnsetVariables) -> c.Environment:
-    own = (await call.network()).own_variables
+    own = (await call.network()).env_overrides
     for name in set(request.names) - own.keys():
         hint = suggest(name, own) if own else "Only what `env set` has set can be unset."
         raise SandboxError("no_variable", f"No variable {quoted(name)} has been set.", hint)
@@ -31,7 +31,7 @@ async def unset(call: Call, request: c.UnsetVariables) -> c.Environment:
 
 
 async def list_all(call: Call, request: m.Addressed) -> c.Environment:
-    return c.Environment(dict(call.sandbox.feature(Network).own_variables))
+    return c.Environment(dict(call.sandbox.feature(Network).env_overrides))
 
 
 def check_size(variables: Mapping[str, str]) -> None:
@@ -41,8 +41,8 @@ def check_size(variables: Mapping[str, str]) -> None:
 
 async def _change(call: Call, variables: Mapping[str, str]) -> c.Environment:
     check_size(variables)
-    call.sandbox.feature(Network).own_variables = dict(variables)
-    await call.sandbox.feature(Network).deliver()
+    call.sandbox.feature(Network).env_overrides = dict(variables)
+    await call.sandbox.feature(Network).configure_box()
     return c.Environment(dict(variables))
 
 

@@ -53,7 +53,7 @@ class FirstReads:
         self._watches: dict[str, int] = {}
         self._has_explained_keys = False
 
-    def follow(self, masked: MaskedFiles) -> None:
+    def watch(self, masked: MaskedFiles) -> None:
         """Watch the stand-ins that have not been read yet."""
         for file in masked.needed:
             if file.path not in self._told:
@@ -61,7 +61,7 @@ class FirstReads:
                 if (watch := _reads(asyncio.get_running_loop()).watch(file.stand_in, on_read)) is not None:
                     self._watches[file.path] = watch
 
-    def tell_unwatched(self, masked: MaskedFiles) -> None:
+    def explain_unwatched(self, masked: MaskedFiles) -> None:
         """Where no read can be seen, as on another machine, tell before the code runs."""
         for file in masked.needed:
             if file.path not in self._watches and not file.name.count(".ipynb_checkpoints/"):

@@ -81,7 +81,7 @@ class GuestConfigSender:
                 self._tunnels = config.tunnels
                 self._listening = self._connection.tasks.spawn(self._listen(self._listening))
 
-    async def hand_over(self, config: GuestNetworkConfig) -> None:
+    async def send_files(self, config: GuestNetworkConfig) -> None:
         """Send only the variables and files."""
         self._connection.variables = config.variables
         await self._write(config)
@@ -92,7 +92,7 @@ class GuestConfigSender:
             await self._ask("write", {"files": changed})
             self._written = files
 
-    async def arrived(self) -> None:
+    async def wait_for_listeners(self) -> None:
         """Wait until the guest's listeners have started."""
         if self._listening and not self._listening.done():
             await asyncio.wait([self._listening])

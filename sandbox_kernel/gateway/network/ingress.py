@@ -48,13 +48,13 @@ class Ingress:
         """Return True if a connection into the sandbox is open, or has been made since that time."""
         return bool(self._open) or self._last_opened > moment
 
-    def is_a_way_out(self, port: int) -> bool:
+    def is_egress_port(self, port: int) -> bool:
         """Return True for the port of the proxy or a tunnel. A client of that would get this sandbox's network."""
         return port == records.PROXY_PORT or port in self.tunnels
 
     async def connect(self, endpoint: Endpoint) -> Duplex:
         """Connect for a peer link, and wait briefly for a server to listen. Raise Unreachable."""
-        if self.is_a_way_out(endpoint.port):
+        if self.is_egress_port(endpoint.port):
             raise Unreachable(f"{endpoint} is that sandbox's own way out, which no link leads to")
         if not (self.connection and self.connection.alive):
             raise Unreachable(f"{endpoint} could not be reached: that sandbox is not running")
@@ -69,7 +69,7 @@ class Ingress:
 
     def check(self, port: int) -> None:
         """Raise SandboxError for a port that may not be reached from outside."""
-        if self.is_a_way_out(port):
+        if self.is_egress_port(port):
             message = f"Port {port} is the sandbox's own way out to the network."
             raise SandboxError("bad_port", message, "Give one that `ports` lists.")
 

@@ -65,9 +65,9 @@ class Network(Feature):
         self._planner = sandbox.planner
         self._notices = sandbox.notices
         self.rule_overrides = RuleOverrides()
-        self.own_secrets: dict[str, Secret | None] = {}
+        self.secret_overrides: dict[str, Secret | None] = {}
         """Set or unset while it runs. These take the place of the settings' own."""
-        self.own_variables: dict[str, str] = {}
+        self.env_overrides: dict[str, str] = {}
         """From `env set`. They are here since they reach the box with the placeholders."""
         self.connection_log, self.requests = ConnectionLog(log, names), AccessRequests()
         self.observer = ConnectionObserver(sandbox, self.connection_log, self.requests)
@@ -106,8 +106,10 @@ class Network(Feature):
     @property
     def blocked(self) -> list[RuleEntry]:
         """What the user could allow, and has neither been asked for nor answered."""
-        asked = {*self.requests.waiting, *self.requests.tickets}
-        unasked = (rule for rule in self.observer.unruled if rule not in asked and not self.requests.is_rejected(rule))
+        asked = {*self.requests.waiting, *self.requests.single_grants}
+        unasked = (
+            rule for rule in self.observer.blocked_rules if rule not in asked and not self.requests.is_rejected(rule)
+        )
         return [rule for rule in unasked if not self.is_decided(rule)]
 
     def use_warm_box(
@@ -139,7 +141,7 @@ class Network(Feature):
             self._set_trouble([])
             self._exit.is_remote = plan.settings.remote_policy is not None
             self.connection_log.folder, self.is_planned = plan.workspace.path, True
-            self.connection_log.has_news.set()  # there may be other files to watch
+            self.connection_log.changed.set()  # there may be other files to watch
             loop = asyncio.get_running_loop()
             plan.mount_plan.masked.on_change = partial(loop.call_soon_threadsafe, self._follow_file_keys)
             self.enforce()
@@ -159,19 +161,19 @@ class Network(Feature):
             remote.on_news = partial(self._hear, connection)
             if remote.has_lost_its_files:
                 self._notices.show("The shared gateway no longer had this sandbox's home folder and packages.")
-        await self.deliver()
+        await self.configure_box()
         yield
 
     async def reconfigured(self, box: RunningBox) -> None:
-        await self.deliver()
+        await self.configure_box()
 
     async def after_destroy(self) -> None:
-        await self.keep_record()
+        await self.flush_log()
 
     async def prepare_replacement(self, box: RunningBox, replacement: Replacement, undo: AsyncExitStack) -> None:
         """Give a box that is not yet the sandbox's what its kernel needs to start."""
         await self._await_authority()
-        await GuestConfigSender(box.connection).hand_over(self._parcel())
+        await GuestConfigSender(box.connection).send_files(self._parcel())
 
     async def _await_authority(self) -> None:
         if self._coming_authority:
@@ -186,25 +188,25 @@ class Network(Feature):
 
     async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
         await self.reload_if_changed()
-        self._first_reads.tell_unwatched(self.plan.mount_plan.masked)
+        self._first_reads.explain_unwatched(self.plan.mount_plan.masked)
         if not self.inherited:
             self.observer.warn_of_settings(self.plan.settings, self.rules)
         if self._passing_on and not self._passing_on.done():
             await asyncio.wait([self._passing_on])
         if self._delivery:
-            await self._delivery.arrived()
+            await self._delivery.wait_for_listeners()
 
-    async def read_again(self, presets: Iterable[RuleEntry] = ()) -> None:
+    async def reload(self, presets: Iterable[RuleEntry] = ()) -> None:
         """For the folder's grants, or for presets that are about to be named."""
         if self.inherited:
-            await self.inherited.parent.read_again(presets)
+            await self.inherited.parent.reload(presets)
             self.rules = self.inherited.rules()
             return
         async with self._reading:
             wanted = (*self.rules.presets, *presets)
             self.rules = await to_thread_uncancellable(self.plan.network_source.read, self.rules.settings, wanted)
 
-    async def amend(self, rule_overrides: RuleOverrides) -> int:
+    async def update_rules(self, rule_overrides: RuleOverrides) -> int:
         """It holds before anything is waited for. Returns how many connections it closed."""
         earlier, self.rule_overrides = self.rule_overrides, rule_overrides
         closed = self.enforce()
@@ -219,7 +221,7 @@ class Network(Feature):
         """For its descendants and its links too, with nothing waited for in between."""
         return self._enforce_downwards() + self._after_change()
 
-    def relink(self, peers: Mapping[Endpoint, Ingress]) -> int:
+    def set_peers(self, peers: Mapping[Endpoint, Ingress]) -> int:
         """Returns how many connections it closed."""
         if peers == self._peers:
             return 0
@@ -235,7 +237,7 @@ class Network(Feature):
         self._planner.latest_settings = self.rules.settings
         gate, profile = self.gate, self.rules.settings.profile
         given = self.inherited.secrets() if self.inherited else self._from_settings()
-        secrets: Mapping[str, Secret | None] = {**given, **self.own_secrets}
+        secrets: Mapping[str, Secret | None] = {**given, **self.secret_overrides}
         keys = file_keys.for_vault(self.plan.mount_plan.masked)
         if self.inherited and above and self.inherited.secret_names is None:
             keys = {**above.vault.file_keys, **keys}
@@ -248,8 +250,8 @@ class Network(Feature):
         gate.roots, gate.mirror_roots = self.rules.roots, self.rules.mirror_roots
         gate.inspects_all = profile.inspect_tls
         self.observer.hold_seconds = profile.ask_timeout if profile.on_deny == "ask" else 0
-        self.requests.settle(self.is_decided)
-        self._relay.output_gate.follow(gate.policy)
+        self.requests.drop_decided(self.is_decided)
+        self._relay.output_gate.use_policy(gate.policy)
         return gate.enforce() + sum(child._enforce_downwards() for child in self.children if child.is_planned)
 
     def hosts_for_secrets(self) -> list[Rule]:
@@ -266,7 +268,7 @@ class Network(Feature):
     def _watch_reads(self) -> None:
         """Watch the stand-ins for as long as a box has them mounted."""
         if (connection := self.ingress.connection) and connection.alive and not self.plan.box.synced:
-            self._first_reads.follow(self.plan.mount_plan.masked)
+            self._first_reads.watch(self.plan.mount_plan.masked)
         else:
             self._first_reads.close()
 
@@ -277,7 +279,7 @@ class Network(Feature):
             return policy.locked or entry in (*self.rules.allowed(self.rule_overrides), *self.rule_overrides.revoked)
         return policy.is_decided(entry)
 
-    async def deliver(self) -> None:
+    async def configure_box(self) -> None:
         self._pass_on()
         await self._send()
 
@@ -296,7 +298,7 @@ class Network(Feature):
 
     def _parcel(self) -> GuestNetworkConfig:
         assert self.gate.authority
-        own = self.own_variables | self.gate.vault.placeholders()
+        own = self.env_overrides | self.gate.vault.placeholders()
         return GuestNetworkConfig.of(self.rules, self.rule_overrides, self.plan.env, self.gate.authority, own)
 
     async def serve(self, channel: Channel, service: str, argument: str) -> None:
@@ -315,7 +317,7 @@ class Network(Feature):
                 f"Blocked: a sandbox may have {MAX_CONNECTIONS} connections open. Close some first.", CONNECTIONS
             )
 
-    async def keep_record(self) -> None:
+    async def flush_log(self) -> None:
         try:
             await self.connection_log.flush()
         except SandboxError as error:
@@ -351,10 +353,10 @@ class Network(Feature):
         while True:
             await asyncio.sleep(_INTERVAL)
             await POLLER.wait(
-                self._alarms(), self.connection_log.has_news, _IDLE_INTERVAL if self.gate.connections else None
+                self._alarms(), self.connection_log.changed, _IDLE_INTERVAL if self.gate.connections else None
             )
             await self._follow_settings()
-            await self.keep_record()
+            await self.flush_log()
             self.gate.cut_idle()
 
     def _alarms(self) -> list[Watch]:
@@ -393,7 +395,7 @@ class Network(Feature):
             self.enforce()
             if self.rules.settings != earlier:
                 self.observer.record("rules-changed", change="settings", rules=[])
-        await self.deliver()
+        await self.configure_box()
 
 
 def _lent(terms: RemotePolicy | None) -> dict[str, Secret]:

@@ -35,7 +35,7 @@ class ConnectionObserver:
         self.policy = NetworkPolicy()
         self.hold_seconds = 0.0
         """How long a connection that is in no rule waits for the user."""
-        self.unruled: dict[Rule, None] = {}
+        self.blocked_rules: dict[Rule, None] = {}
         """What would have allowed the latest hosts that were in no rule. The rules may have changed since."""
         self._relay, self._connection_log, self._requests = sandbox.relay, connection_log, requests
         self.record = sandbox.record
@@ -57,7 +57,7 @@ class ConnectionObserver:
 
     def ports_for(self, name: str) -> list[int]:
         """Where a stand-in for this name is to listen. With none, the lookup is refused."""
-        ports = replace(self.policy, allow=[*self.policy.allow, *self._requests.tickets]).ports_for(name)
+        ports = replace(self.policy, allow=[*self.policy.allow, *self._requests.single_grants]).ports_for(name)
         denial = None if ports else self.policy.check_name(Endpoint(name, 443))
         if denial and not (denial.reason == "not_allowed" and self.hold_seconds):
             self._remember(Endpoint(name, 443), denial)
@@ -67,20 +67,20 @@ class ConnectionObserver:
             return []
         return sorted(ports or WEB_PORTS)
 
-    def file(self, entry: RuleEntry, reason: str, by: str) -> AccessRequest:
+    def file_request(self, entry: RuleEntry, reason: str, by: str) -> AccessRequest:
         is_new = entry not in self._requests.waiting
-        request = self._requests.file(entry, reason)
+        request = self._requests.add(entry, reason)
         if is_new:
             self.record("requested", by=by, rule=str(entry), reason=reason)
         return request
 
     async def appeal(self, endpoint: Endpoint) -> bool:
-        if self._requests.use_ticket(endpoint):
+        if self._requests.use_single_grant(endpoint):
             return True
         if not self.hold_seconds or not _can_be_named(endpoint):
             return False
         try:
-            request = self.file(rule := entry_for(endpoint), "", "guest")
+            request = self.file_request(rule := entry_for(endpoint), "", "guest")
         except SandboxError:
             return False
         grant = self.policy.command("grant", rule)
@@ -114,16 +114,16 @@ class ConnectionObserver:
         self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
     def tally(self, endpoint: Endpoint) -> TrafficCount:
-        return self._connection_log.line(self._relay.turn, format_host(endpoint.host), endpoint.port, "allowed")
+        return self._connection_log.row(self._relay.execution, format_host(endpoint.host), endpoint.port, "allowed")
 
     def _remember(self, endpoint: Endpoint, why: Denial) -> None:
         if why.reason in GRANTABLE and _can_be_named(endpoint):
-            self.unruled[entry_for(endpoint)] = None
-            if len(self.unruled) > MAX_UNRULED:
-                del self.unruled[next(iter(self.unruled))]
+            self.blocked_rules[entry_for(endpoint)] = None
+            if len(self.blocked_rules) > MAX_UNRULED:
+                del self.blocked_rules[next(iter(self.blocked_rules))]
 
     def _count(self, host: str, port: int | None, decision: Decision, reason: str) -> None:
-        line = self._connection_log.line(self._relay.turn, host, port, decision)
+        line = self._connection_log.row(self._relay.execution, host, port, decision)
         line.count, line.reason = line.count + 1, printable(reason, 300)
         if decision == "blocked" and reason in _LIMITS:
             self.record("limit-exceeded", by="guest", **_LIMITS[reason], host=host, port=port)

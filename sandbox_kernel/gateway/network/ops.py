@@ -89,9 +89,9 @@ async def allow(call: Call, request: n.AllowRules) -> n.NetChange:
     if request.scope == "folder":
         await _remember(call, entries, keep=True)
     restored = network.rule_overrides.restoring(no_longer_revoked)
-    await network.amend(restored if request.scope == "folder" else argument("rule", restored.granting, entries))
+    await network.update_rules(restored if request.scope == "folder" else argument("rule", restored.granting, entries))
     _record(call, "allowed", entries)
-    await network.deliver()
+    await network.configure_box()
     notes = [note for entry in entries if isinstance(entry, str) for note in network.rules.presets[entry].notes]
     return n.NetChange(describe(call, network), 0, notes + await asyncio.to_thread(planning.rule_warnings, entries))
 
@@ -103,7 +103,7 @@ async def revoke(call: Call, request: n.ChangeRules) -> n.NetChange:
     rule_overrides = argument("rule", partial(network.rule_overrides.revoking, most=most), entries)
     policy = replace(policy, allow=[*policy.allow, *map(rule_for, policy.linked)])
     idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
-    closed = await network.amend(rule_overrides)
+    closed = await network.update_rules(rule_overrides)
     _record(call, "revoked", entries)
     return n.NetChange(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
 
@@ -123,7 +123,7 @@ async def deny(call: Call, request: n.ChangeRules) -> n.NetChange:
 
 async def lock(call: Call, request: m.Addressed) -> n.NetChange:
     network = await call.network()
-    closed = await network.amend(replace(network.rule_overrides, locked=True))
+    closed = await network.update_rules(replace(network.rule_overrides, locked=True))
     _record(call, "locked", [])
     notes = {
         "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
@@ -143,7 +143,7 @@ async def ask(call: Call, request: n.RequestAccess) -> n.NetChange:
         return n.NetChange(describe(call, network), 0, [" ".join(asked)])
     if network.is_decided(entry):
         return n.NetChange(describe(call, network), 0, [f"{entry} is allowed already."])
-    network.observer.file(entry, printable(request.reason, 200), call.principal.label)
+    network.observer.file_request(entry, printable(request.reason, 200), call.principal.label)
     note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
     return n.NetChange(describe(call, network), 0, [note])
 
@@ -206,7 +206,7 @@ async def read_entries(
 ) -> list[RuleEntry]:
     entries = [argument("rule", parse, text) for text in written]
     if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
-        await network.read_again(entries)
+        await network.reload(entries)
     return entries
 
 
@@ -248,12 +248,12 @@ async def _follow_grants(call: Call, folder: str) -> None:
     ]:
         if network.plan.workspace.path == folder and not network.inherited:
             earlier = network.rules.for_folder
-            await network.read_again()
+            await network.reload()
             network.enforce()
             if network.rules.for_folder != earlier:
                 granted = list(map(str, network.rules.for_folder))
                 network.observer.record("rules-changed", by=call.principal.label, change="folder", rules=granted)
-            await network.deliver()
+            await network.configure_box()
 
 
 def describe(call: Call, network: Network) -> n.NetStatus:
@@ -272,7 +272,7 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         presets={name: texts(rules.expand([name])) for name in rules.allowed(rule_overrides) if isinstance(name, str)},
         granted_for_folder=texts(rules.for_folder),
         granted=texts(rule_overrides.granted),
-        granted_once=texts(network.requests.tickets),
+        granted_once=texts(network.requests.single_grants),
         for_secrets=texts(network.hosts_for_secrets()),
         denied=texts(settings.profile.deny_net),
         revoked=texts(network.revoked),

@@ -44,7 +44,7 @@ async def set_one(call: Call, request: n.SetSecret) -> n.Secrets:
         )
     else:
         secret = Secret(await _checked_scope(network, given), value, _SOURCE)
-    if name in network.plan.env or name in network.own_variables or name == "PATH":
+    if name in network.plan.env or name in network.env_overrides or name == "PATH":
         raise SandboxError(
             "bad_request", f"The sandbox has a variable {name} already.", "Give the secret another name."
         )
@@ -62,9 +62,9 @@ async def unset(call: Call, request: n.SecretRequest) -> n.Secrets:
 
 
 async def _change(network: Network, name: str, secret: Secret | None) -> n.Secrets:
-    network.own_secrets[name] = secret
+    network.secret_overrides[name] = secret
     network.enforce()
-    await network.deliver()
+    await network.configure_box()
     return _describe(network)
 
 

@@ -150,7 +150,7 @@ class WarmBoxFactory:
         placeholders = {name: new_placeholder() for name in plan.settings.profile.secrets}
         sender = GuestConfigSender(box.connection)
         await sender.send(GuestNetworkConfig.of(plan.network, RuleOverrides(), plan.env, authority, placeholders))
-        await sender.arrived()
+        await sender.wait_for_listeners()
         return WarmBox(
             id=id,
             box=replace(box, plan=plan),

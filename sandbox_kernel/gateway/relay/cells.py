@@ -30,7 +30,7 @@ class HeldReply:
         """The reply and the final status, by channel."""
         self._is_held = is_held
 
-    def takes(self, channel: str, message: Message) -> bool:
+    def capture(self, channel: str, message: Message) -> bool:
         """Keep the message if it is the cell's reply or final status. Return True if it was kept."""
         is_last = message.is_idle if channel == "iopub" else (channel, message.type) == ("shell", "execute_reply")
         if not (self._is_held and is_last and message.parent.get("msg_id") == self.cell.header["msg_id"]):
@@ -51,7 +51,7 @@ class Execution:
         self.number: int | None = None
         """The execution count that the notebook shows. Unlike the other fields, it comes from the guest."""
         self.began = time.monotonic()
-        self.is_aside = False
+        self.is_external = False
         """Whether the code came from somewhere other than the notebook, such as `run-code`."""
         self.is_undo = bool(_UNDO.fullmatch(str(request.content.get("code"))[:200].strip()))
         """Whether the cell holds only `%sandbox undo`."""
@@ -65,7 +65,7 @@ class CellQueue:
 
     def __init__(self) -> None:
         self.running: Message | None = None
-        self.turn: Execution | None = None
+        self.execution: Execution | None = None
         self._waiting: deque[Message] = deque()
 
     def __len__(self) -> int:
@@ -84,7 +84,7 @@ class CellQueue:
         request = self._waiting.popleft()
         if _is_cell(request):
             self.running = request
-            self.turn = Execution(request)
+            self.execution = Execution(request)
         return request
 
     def is_running(self, header: dict[str, object]) -> bool:
@@ -93,7 +93,7 @@ class CellQueue:
     def finish(self, failed: bool) -> list[Message]:
         """End the running cell. Return the waiting cells that must now be answered as aborted."""
         request = self.running
-        self.running = self.turn = None
+        self.running = self.execution = None
         if not (request and failed and request.content.get("stop_on_error", True)) or request.content.get("silent"):
             return []
         aborted = [waiting for waiting in self._waiting if _is_cell(waiting)]
@@ -102,7 +102,7 @@ class CellQueue:
 
     def clear(self) -> None:
         """Drop every request. Those that were meant for a dead kernel must not run in the next one."""
-        self.running = self.turn = None
+        self.running = self.execution = None
         self._waiting.clear()
 
 
@@ -177,7 +177,7 @@ class CellNotices:
         if text in self._waiting:
             self._waiting.remove(text)
 
-    def open(self, cell: CellSummary) -> None:
+    def begin_cell(self, cell: CellSummary) -> None:
         """Begin a cell's outputs, and show the notices that waited for it."""
         self.cell = cell
         self._shown = []
@@ -186,7 +186,7 @@ class CellNotices:
         while self._waiting:
             self.add(self._waiting.popleft())
 
-    def follow(self, message: Message) -> None:
+    def track_clears(self, message: Message) -> None:
         """Note which notices the cell's own `clear_output` takes off the screen."""
         if self.cell and self.cell.header.get("msg_id") == message.parent.get("msg_id"):
             is_clear = message.type == "clear_output"

@@ -86,7 +86,7 @@ class Listeners:
     """
 
     def __init__(self, info: ConnectionInfo, folder: Path, runtime: Path) -> None:
-        self.wanted = info
+        self.info = info
         self.sockets: dict[str, _AsyncSocket] = {}
         self._folder = folder
         parent = Path(info.ip).parent
@@ -107,14 +107,14 @@ class Listeners:
                 socket.sndhwm = budget.MAX_MESSAGES
             await self._bind(socket, name)
 
-    def publish_names(self) -> None:
+    def create_symlinks(self) -> None:
         """Make the socket paths that Jupyter knows.
 
         They are only symlinks, because Jupyter deletes a kernel's socket files whenever the kernel stops.
         """
         if self._symlink:
             for name in _SOCKET_TYPES:
-                _replace_symlink(self._folder / f"{Path(self.wanted.ip).name}-{self._port(name)}", Path(name))
+                _replace_symlink(self._folder / f"{Path(self.info.ip).name}-{self._port(name)}", Path(name))
             _replace_symlink(self._symlink, self._folder)
 
     def restore(self) -> None:
@@ -126,8 +126,8 @@ class Listeners:
             log.debug("Binding the %s socket again, because its file was removed", name)
             with contextlib.suppress(zmq.ZMQError):  # the folder has gone again, and the next call will make it
                 self.sockets[name].bind(f"ipc://{self._folder / name}")
-        if missing or not all(os.path.exists(f"{self.wanted.ip}-{self._port(name)}") for name in self.sockets):
-            self.publish_names()
+        if missing or not all(os.path.exists(f"{self.info.ip}-{self._port(name)}") for name in self.sockets):
+            self.create_symlinks()
 
     def close(self) -> None:
         for socket in self.sockets.values():
@@ -135,12 +135,12 @@ class Listeners:
         with contextlib.suppress(OSError):
             if self._symlink and self._symlink.readlink() == self._folder:
                 self._symlink.unlink()
-            elif self.wanted.transport == "ipc" and not self._symlink:
+            elif self.info.transport == "ipc" and not self._symlink:
                 for name in self.sockets:
-                    os.unlink(f"{self.wanted.ip}-{self._port(name)}")
+                    os.unlink(f"{self.info.ip}-{self._port(name)}")
 
     async def _bind(self, socket: zmq.Socket[bytes], name: str) -> None:
-        info = self.wanted
+        info = self.info
         if self._symlink:
             address = f"ipc://{self._folder / name}"
         else:
@@ -164,7 +164,7 @@ class Listeners:
             await asyncio.sleep(0.05)
 
     def _port(self, name: str) -> int:
-        return int(getattr(self.wanted, f"{name}_port"))
+        return int(getattr(self.info, f"{name}_port"))
 
 
 def _replace_symlink(path: Path, target: Path) -> None:
@@ -176,7 +176,7 @@ class Frontend:
     """Exchanges messages with Jupyter's clients, as a kernel would."""
 
     def __init__(self, info: ConnectionInfo, folder: Path, runtime: Path) -> None:
-        self.wanted = info
+        self.info = info
         self.listeners = Listeners(info, folder, runtime)
         self._seen: dict[tuple[str, str], None] = {}
         try:
@@ -195,7 +195,7 @@ class Frontend:
                 message = Message.parse(await self.listeners.sockets[channel].receive(), self.signer)
             except (BadMessage, TooLarge):
                 continue
-            if not (self.wanted.key and self._is_replay(message)):
+            if not (self.info.key and self._is_replay(message)):
                 return message
 
     def send(self, channel: str, frames: list[bytes]) -> None:
@@ -210,14 +210,14 @@ class Frontend:
         self.send("shell", reply.frames(self.signer))
         self.publish("status", {"execution_state": "idle"}, request.header)
 
-    async def echo(self, is_alive: Callable[[], object]) -> None:
+    async def answer_heartbeats(self, is_alive: Callable[[], object]) -> None:
         """Answer heartbeats while `is_alive` returns a true value. Runs until cancelled."""
         while True:
             beat = await self.listeners.sockets["hb"].receive()
             if is_alive():
                 self.send("hb", beat)
 
-    async def welcome(self) -> None:
+    async def welcome_subscribers(self) -> None:
         """Send `iopub_welcome` to each new subscriber. Runs until cancelled."""
         while True:
             event = (await self.listeners.sockets["iopub"].receive())[0]

@@ -47,7 +47,7 @@ class GuestKernel:
         self.gone = asyncio.Event()
         self.killed = False
         """Whether the kernel was killed or shut down on request, so that its exit needs no explanation."""
-        self.ending: ExitReason | None = None
+        self.exit_reason: ExitReason | None = None
         """Why the process ended. The code that started it sets this, before `gone`."""
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
@@ -67,7 +67,7 @@ class GuestKernel:
         return self._backlog.is_long
 
     async def start(
-        self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, spare: PrestartMode = None
+        self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, prestart: PrestartMode = None
     ) -> Process:
         """Start the kernel's process with a new connection file. `arguments` are added to its command."""
         file = f"{self._prefix}.json"
@@ -87,7 +87,7 @@ class GuestKernel:
             env["JPY_SESSION_NAME"] = session_name
         files = {file: json.dumps(info)}
         command = Command(
-            argv, plan.workspace.cwd, env, plan.path, files, kill_group=True, spares_orphans=True, spare=spare
+            argv, plan.workspace.cwd, env, plan.path, files, kill_group=True, keeps_orphans=True, prestart=prestart
         )
         self._process = await self.connection.run(command)
         await self._process.feed(b"")
@@ -108,7 +108,7 @@ class GuestKernel:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._has_received["iopub"].wait(), 0.1)
         if self._process:
-            await self._process.note_sockets()
+            await self._process.mark_kernel_ready()
         log.debug("The kernel at %s is ready", self._prefix)
         self.ready.set()
 
@@ -181,7 +181,7 @@ class GuestKernel:
             self.on_notice(budget.NOTICE)
             return None
         except Skipped as skipped:
-            message = await asyncio.to_thread(salvage, skipped.frames, skipped.remains)
+            message = await asyncio.to_thread(salvage, skipped.frames, skipped.truncated)
         except TooLarge:
             message = await asyncio.to_thread(salvage, frames, TruncatedMessage())
         # A cell's reply repeats its error and may come after its end, when a notice would go under the next cell.

@@ -217,7 +217,7 @@ class Skipped(Exception):
     def __init__(self, frames: list[bytes], remains: TruncatedMessage) -> None:
         self.frames = frames
         """The frames that came before the limit."""
-        self.remains = remains
+        self.truncated = remains
 
 
 def salvage(frames: list[bytes], remains: TruncatedMessage) -> Message | None:

@@ -66,7 +66,7 @@ class OutputGate:
         self._known_frames = set()
         log.debug("The output filter's level is %s", level)
 
-    def follow(self, network: NetworkPolicy) -> None:
+    def use_policy(self, network: NetworkPolicy) -> None:
         """Let outputs load content only from the hosts that this policy allows."""
         sources = content_sources(network)
         if sources != self._sources or network.locked != self._is_locked:
@@ -84,7 +84,7 @@ class OutputGate:
         self._outbox.renew()
         self._filter.note_request(message.type, message.content)
 
-    async def pass_on(self, channel: str, message: Message, is_behind: bool) -> bool:
+    async def forward(self, channel: str, message: Message, is_behind: bool) -> bool:
         """Filter a kernel's message and send it to Jupyter. Return False if the budget or the filter dropped it.
 
         An output may wait in the outbox, and then counts as sent. `is_behind` is passed to `Outbox.take`.

@@ -54,9 +54,9 @@ class Relay:
         self._cells = CellQueue()
         self._changed = asyncio.Event()
         self._notices = CellNotices(self._publish)
-        self.output_gate.on_shown = self._notices.follow
+        self.output_gate.on_shown = self._notices.track_clears
         self._listeners: dict[str, Callable[[Message], None]] = {}
-        self.last_number = 0
+        self.last_execution_count = 0
         self._holds = 0
         self._last_cut: CellSummary | None = None
         self._ending: HeldReply | None = None
@@ -68,11 +68,11 @@ class Relay:
         return self._cells.running is not None
 
     @property
-    def turn(self) -> Execution | None:
-        return self._cells.turn
+    def execution(self) -> Execution | None:
+        return self._cells.execution
 
     async def listen(self, wanted: ConnectionInfo, runtime: Path) -> None:
-        if self.kernel or (self._frontend and self._frontend.wanted != wanted):
+        if self.kernel or (self._frontend and self._frontend.info != wanted):
             raise SandboxError("kernel_running", "This sandbox has a kernel already.", "Create another sandbox.")
         if self._frontend is None:
             frontend = Frontend(wanted, self._folder, runtime)
@@ -86,12 +86,12 @@ class Relay:
             for work in (
                 *map(self._from_jupyter, ("shell", "control", "stdin")),
                 self._feed(),
-                frontend.echo(lambda: self.kernel),
-                frontend.welcome(),
+                frontend.answer_heartbeats(lambda: self.kernel),
+                frontend.welcome_subscribers(),
                 self.output_gate.send_waiting_outputs(),
             ):
                 self._tasks.spawn(work)
-        self._frontend.listeners.publish_names()
+        self._frontend.listeners.create_symlinks()
 
     async def stop_listening(self) -> None:
         """Give up Jupyter's sockets while there is no kernel, so that another process can answer there."""
@@ -113,7 +113,7 @@ class Relay:
     @contextlib.contextmanager
     def serving(self, kernel: GuestKernel) -> Iterator[None]:
         self._serve(kernel)
-        self._subshells, self.last_number = None, 0
+        self._subshells, self.last_execution_count = None, 0
         try:
             yield
         finally:
@@ -136,8 +136,8 @@ class Relay:
 
     def hold_reply(self) -> HeldReply | None:
         """Of the cell that is running, if any. Pass it to `release_reply`."""
-        if self._cells.running and self.turn:
-            self._ending = HeldReply(self._cells.running, is_held=not self.turn.is_aside)
+        if self._cells.running and self.execution:
+            self._ending = HeldReply(self._cells.running, is_held=not self.execution.is_external)
         return self._ending
 
     async def release_reply(self, ending: HeldReply | None, failure: SandboxError | None) -> None:
@@ -153,7 +153,7 @@ class Relay:
         elif failure:
             self.notify(f"{failure.message} {failure.hint}")
 
-    async def switch(self, kernel: GuestKernel, why: str) -> None:
+    async def switch_kernel(self, kernel: GuestKernel, why: str) -> None:
         """Put another kernel behind the cells that have not begun."""
         assert self.kernel
         self.kernel.close()
@@ -163,7 +163,7 @@ class Relay:
             self._let_ending_go()
             await self._fail(cell, why)
 
-    def give_up_cell(self, why: str) -> None:
+    def fail_running_cell(self, why: str) -> None:
         """The kernel has gone for good. Its client hears why as the error of the running cell, if there is one."""
         if self._frontend and (cell := self._cells.running):
             for channel, message in self._failure(cell, why):
@@ -187,7 +187,7 @@ class Relay:
     def _failure(self, cell: Message, why: str) -> Iterator[tuple[str, Message]]:
         why = printable(why, keep="\n")
         error = {"ename": "SandboxError", "evalue": why, "traceback": [f"SandboxError: {why}"]}
-        reply = {**error, "status": "error", "execution_count": self.last_number}
+        reply = {**error, "status": "error", "execution_count": self.last_execution_count}
         for channel, type, content, route in (
             ("iopub", "error", error, [b"error"]),
             ("iopub", "status", {"execution_state": "idle"}, [b"status"]),
@@ -196,7 +196,7 @@ class Relay:
             yield channel, Message.make(type, dict(content), cell.header, route)
 
     @contextlib.contextmanager
-    def running_aside(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
+    def running_external(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
         """Queue a cell that is not the notebook's. Its outputs and its reply go to the listener alone."""
         self._cells.add(request)
         self._changed.set()
@@ -262,8 +262,8 @@ class Relay:
             ):
                 if request is self._cells.running:
                     self.last_used = time.time()
-                    if self.turn:
-                        self.turn.is_aside = request.header["msg_id"] in self._listeners
+                    if self.execution:
+                        self.execution.is_external = request.header["msg_id"] in self._listeners
                     try:
                         await self._hooks.before_cell()
                     except SandboxError as error:
@@ -280,7 +280,7 @@ class Relay:
     async def _from_kernel(self, name: str, message: Message) -> None:
         assert self._frontend
         await self.output_gate.flush_before(name, message)
-        if self._ending and self._ending.takes(name, message):
+        if self._ending and self._ending.capture(name, message):
             return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
             self._subshells.add(str(message.content.get("subshell_id"))[:100])
@@ -297,14 +297,19 @@ class Relay:
                 self._notices.repeat_cleared()
                 await self._hooks.after_cell(cell)
                 self._notices.cell = None
-        was_sent = await self.output_gate.pass_on(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
+        was_sent = await self.output_gate.forward(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
         # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
         if was_sent and message.type == "execute_input":
             count = message.content.get("execution_count")
-            if self.turn and self._cells.is_running(message.parent) and type(count) is int and 0 <= count < 1 << 31:
-                self.turn.number = count
-                self.last_number = self.last_number if self.turn.is_aside else count
-            self._notices.open(CellSummary(message.parent))
+            if (
+                self.execution
+                and self._cells.is_running(message.parent)
+                and type(count) is int
+                and 0 <= count < 1 << 31
+            ):
+                self.execution.number = count
+                self.last_execution_count = self.last_execution_count if self.execution.is_external else count
+            self._notices.begin_cell(CellSummary(message.parent))
         elif message.type == "execute_reply":
             self._finish(message.parent, failed=message.content.get("status") == "error")
         elif message.is_idle and self._cells.is_running(message.parent):
@@ -324,7 +329,7 @@ class Relay:
             self._changed.set()
 
     def _tell_of_cell(self, status: str) -> None:
-        if (turn := self.turn) and not turn.is_aside and not turn.is_silent:
+        if (turn := self.execution) and not turn.is_external and not turn.is_silent:
             duration = round(time.monotonic() - turn.began, 4)
             self._hooks.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
 

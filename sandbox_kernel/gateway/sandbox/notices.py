@@ -76,7 +76,7 @@ class Notices:
         if topic not in ABOUT_CODE:
             log.debug("Notice: %r", text)
             self._relay.notify(text)
-        elif topic and (self._relay.turn or not calls):
+        elif topic and (self._relay.execution or not calls):
             self._current_cell().add(text, topic)
 
     def keep(self, text: str) -> None:
@@ -108,7 +108,7 @@ class Notices:
 
     def _current_cell(self) -> _Audience:
         """Return the audience of the running cell. The pause between two cells counts as a cell of its own."""
-        key = self._relay.turn, self._relay.last_used
+        key = self._relay.execution, self._relay.last_used
         if key != self._cell_key:
             self._cell_key = key
             self._cell = _Audience(self._relay.notify, ABOUT_CODE)

@@ -69,10 +69,10 @@ class LayerExchange:
         if replacement.keeps_files:
             self._new = dataclasses.replace(self._old)
         else:
-            self._new = await to_thread_uncancellable(self._layers.successor, replacement.base)
+            self._new = await to_thread_uncancellable(self._layers.create_replacement, replacement.base)
             undo.push_async_callback(self._discard, self._new)
         self._new.image, self._new.base_image = replacement.image
-        self._new.has_variables = replacement.loads_namespace
+        self._new.has_namespace = replacement.loads_namespace
         if replacement.restore_workspace:
             self._transaction = await replacement.restore_workspace(plan, undo)
         return self._new
@@ -101,7 +101,7 @@ class LayerExchange:
         if is_restore and self._old.volume and self._new.volume:
             await self._back_up_home_files(plan)
         await self._discard(self._old)
-        await to_thread_uncancellable(self._layers.let_go_of_images)
+        await to_thread_uncancellable(self._layers.release_other_images)
 
     async def _back_up_home_files(self, plan: Plan) -> None:
         """Back up what a restore takes out of a kept home folder, since that may be the work of days."""

@@ -337,7 +337,7 @@ class Sandbox:
     async def _before_cell(self) -> None:
         box = self.box
         assert box
-        cell = self.relay.turn
+        cell = self.relay.execution
         for feature in self._features:
             await feature.before_use(box)
         for feature in self._features:

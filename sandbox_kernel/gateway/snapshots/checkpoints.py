@@ -57,13 +57,13 @@ class Checkpoints(Feature):
         """Return the checkpoints, oldest first, without the one for the cell that is running."""
         limit = self._sandbox.plan.settings.profile.checkpoints if self._sandbox.plan else 0
         return (
-            [point for point in self._checkpoints if point.turn is not self._sandbox.relay.turn][-limit:]
+            [point for point in self._checkpoints if point.turn is not self._sandbox.relay.execution][-limit:]
             if limit
             else []
         )
 
     async def before_run(self, box: RunningBox, cell: Execution | None) -> None:
-        if cell and not (cell.is_aside or cell.is_silent or cell.is_undo) and box.plan.settings.profile.checkpoints:
+        if cell and not (cell.is_external or cell.is_silent or cell.is_undo) and box.plan.settings.profile.checkpoints:
             await self._take(box, cell)
 
     async def _take(self, box: RunningBox, turn: Execution) -> None:
@@ -94,7 +94,7 @@ class Checkpoints(Feature):
                 raise SandboxError(
                     "interrupted", "It was interrupted during its checkpoint, and did not run."
                 ) from None
-            if sandbox.relay.turn is not turn:
+            if sandbox.relay.execution is not turn:
                 return
             log.debug("No checkpoint was taken before cell %s: %r", turn.number, error)
             sandbox.notices.show(f"This cell cannot be undone. {error}".replace("\n", " "))

@@ -48,10 +48,10 @@ async def clone(call: Call, request: s.Clone) -> Status:
         if not request.same_folder and any(folder.glob("*")):
             message = f"An earlier sandbox named {quoted(new.identity.name)} has left a workspace."
             raise SandboxError("name_taken", message, printable(f"Pick another name, or remove {folder}."))
-        new.layers.first = record
+        new.layers.clone_source = record
         new.feature(Network).rule_overrides = source.feature(Network).rule_overrides
-        new.feature(Network).own_secrets = dict(source.feature(Network).own_secrets)
-        new.feature(Network).own_variables = dict(source.feature(Network).own_variables)
+        new.feature(Network).secret_overrides = dict(source.feature(Network).secret_overrides)
+        new.feature(Network).env_overrides = dict(source.feature(Network).env_overrides)
         for volume in plan.volumes:
             if volume.writable and volume.target != LAYER:
                 new.notices.show(

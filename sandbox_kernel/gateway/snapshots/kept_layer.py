@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 class RemoteLayerKeeper(Feature):
-    """Fills and saves one sandbox's kept layer. It does nothing unless the layer is `carried_in` a volume."""
+    """Fills and saves one sandbox's kept layer. It does nothing unless the layer is `remote_volume` a volume."""
 
     def __init__(self, layers: LayerStore, notices: Notices) -> None:
         self._layers = layers
@@ -70,13 +70,13 @@ class RemoteLayerKeeper(Feature):
         earlier = self._box
         self._box = None
         layer = box.layer
-        if not layer.carried_in:
+        if not layer.remote_volume:
             return
         is_same_layer = earlier is not None and earlier.layer.folder == layer.folder
         # An engine can lose its volumes. The next save must not take that for the deletion of all that is kept.
         if not layer.is_filled or (is_same_layer and await _is_bare(box.files)):
             with translate_os_errors():
-                self._baseline = await to_thread_uncancellable(self._hold_kept, layer.carried_in)
+                self._baseline = await to_thread_uncancellable(self._hold_kept, layer.remote_volume)
                 log.debug("Filling the layer with %d kept entries", len(self._baseline))
                 if self._baseline:
                     progress("Sending the packages that were kept for this folder")
@@ -101,7 +101,7 @@ class RemoteLayerKeeper(Feature):
     async def _save(self) -> None:
         async with self._lock:
             box = self._box
-            if not (box and box.alive and box.layer.carried_in):
+            if not (box and box.alive and box.layer.remote_volume):
                 return
             snapshot_store = self._layers.snapshot_store
             try:
@@ -111,7 +111,7 @@ class RemoteLayerKeeper(Feature):
                     files = _without_scaffolding(found)
                     if _comparable(files) != _comparable(self._baseline):
                         log.debug("Saving the changes to the kept layer")
-                        await to_thread_uncancellable(self._publish, batch, box.layer.carried_in, files, box.plan)
+                        await to_thread_uncancellable(self._publish, batch, box.layer.remote_volume, files, box.plan)
                         self._baseline = files
                 await to_thread_uncancellable(snapshot_store.collect_garbage)
             except SandboxError as error:

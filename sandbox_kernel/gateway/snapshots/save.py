@@ -104,8 +104,8 @@ async def _save(sandbox: Sandbox, box: RunningBox, request: SaveRequest) -> Snap
             return snapshot_store.publish(batch, request.name, whose, about, request.use)
 
         record = await to_thread_cancellable(batch.cancelled.set, publish)
-    box.layer.seen = seen
-    box.layer.last = record.about.layer
+    box.layer.digests = seen
+    box.layer.last_manifest = record.about.layer
     log.debug("Saved the snapshot %s, which added %d bytes to the store", record.id, record.added)
     return record
 
@@ -158,14 +158,16 @@ async def _capture_layer(
     """Add a box's layer to the batch. Return its manifest, and the cache for the next snapshot."""
     layer = box.layer
     # The files of the last snapshot need not be read again, unless its contents have been deleted.
-    last = layer.last if layer.last and (batch.blobs.manifests / layer.last).exists() else None
+    last = (
+        layer.last_manifest if layer.last_manifest and (batch.blobs.manifests / layer.last_manifest).exists() else None
+    )
     if box.plan.box.spec.volumes:
         earlier = await to_thread_uncancellable(batch.blobs.manifest, last) if last else {}
         return await remote_layer.capture(box.files, batch, earlier, skip), {}
 
     def capture_on_host() -> tuple[Manifest, DigestCache]:
         below = batch.blobs.manifest(layer.base.about.layer) if layer.base and not layer.is_whole else None
-        capture = FolderCapture(batch, layer.seen if last else {}, skip, LAYER)
+        capture = FolderCapture(batch, layer.digests if last else {}, skip, LAYER)
         return capture.folder(str(layer.folder), below), capture.seen
 
     return await to_thread_cancellable(batch.cancelled.set, capture_on_host)

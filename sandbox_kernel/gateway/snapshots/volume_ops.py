@@ -43,7 +43,7 @@ async def create(call: Call, request: s.CreateVolume) -> s.Volume:
                 )
             with translate_os_errors():
                 size = size_of(snapshot_store.blobs.manifest(digest))
-            if error := storage_limits.overfills(size, capacity):
+            if error := storage_limits.capacity_error(size, capacity):
                 raise error
             if size > allowance.left:
                 raise allowance.refusal

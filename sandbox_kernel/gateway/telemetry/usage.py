@@ -43,7 +43,7 @@ class BoxSampler:
             looked = 0.0
             while True:
                 await asyncio.sleep(INTERVAL)
-                await self.connection.activity.rest(looked, "gauges", _QUIET_SPACING)
+                await self.connection.activity.wait_for_activity(looked, "gauges", _QUIET_SPACING)
                 looked = time.monotonic()
                 await self.sample()
         finally:
@@ -84,7 +84,7 @@ class BoxSampler:
         self.cpu_seconds += max(0.0, reading.cpu_seconds - max(self._last_cpu))
         self._last_cpu = self._last_cpu[1], reading.cpu_seconds
         self.reading, self._read_at = reading, now
-        self.connection.activity.note(self.cpu_seconds)
+        self.connection.activity.note_cpu(self.cpu_seconds)
         if (span := now - self._span[0]) >= _SHORTEST_SPAN:
             self.cpu_percent, self._span = 100 * (self.cpu_seconds - self._span[1]) / span, (now, self.cpu_seconds)
 

@@ -132,7 +132,7 @@ class GuestAgent:
         if "PATH" not in request["env"]:
             env["PATH"] = ":".join(filter(None, (*request["path"], self._image_env.get("PATH"))))
         env, warning = self._activate_conda(env)
-        if request["spare"]:
+        if request["prestart"]:
             self._prepare_warm_kernel(request, env)
         self._processes.run(channel, request, env, warning)
 
@@ -141,7 +141,7 @@ class GuestAgent:
         from . import warm_checks
 
         obstacle = warm_checks.early_start_obstacle(env)
-        if not obstacle and request["spare"] == "alone":
+        if not obstacle and request["prestart"] == "alone":
             obstacle = warm_checks.writable_imports(env, self._site_folders)
         if obstacle:
             raise RuntimeError(obstacle)

@@ -125,7 +125,7 @@ class Processes:
             if warning:
                 channel.write(records.record(records.STDERR, os.fsencode(f"[sandbox] {warning}\n")))
             _forward_output(channel, child)
-            keeps_orphans = request["spares_orphans"] and child.process.returncode == 0
+            keeps_orphans = request["keeps_orphans"] and child.process.returncode == 0
             if request["kill_group"] and not keeps_orphans:
                 child.signal(signal.SIGKILL)
             finished.set()
