@@ -129,7 +129,8 @@ def _parameters(method: Callable[..., object], hints: dict[str, Any]) -> Iterato
         elif parameter.default is parameter.empty:
             yield f"{name}: {_type_name(hints[name])}"
         else:
-            yield f"{name}: {_type_name(hints[name])} = {parameter.default!r}"
+            default = json.dumps(parameter.default) if isinstance(parameter.default, str) else repr(parameter.default)
+            yield f"{name}: {_type_name(hints[name])} = {default}"
 
 
 def _type_name(hint: Any) -> str:

@@ -110,7 +110,7 @@ def test_transfers(reader):
     for name in ("../data/from-home", "data/from-here", "src/main.py"):
         reader.write(name, name)
     reader.python(block := snippet("how-to/transfers.md", "python"), sandbox=box)
-    assert eval(block.splitlines()[1]).split() == [str(n) for n in range(101, 121)]
+    assert eval(block.splitlines()[1], {"sandbox": box}).split() == [str(n) for n in range(101, 121)]
     assert sh(box, "python src/app.py; cat data/from-home app/main.py") == "hi\n../data/from-homesrc/main.py"
     assert (reader.folder / "out/score").read_text() == "9"
     box.sync_stop()
