@@ -1,0 +1,91 @@
+"""A notebook's cells on their way through the relay, while its kernel and its box change."""
+
+import asyncio
+import signal
+
+import pytest
+
+from sandbox_kernel import SandboxError
+
+
+async def open_notebook(rig):
+    await rig.create(kernel_id="kernel")
+    return await rig.notebook("one").start()
+
+
+async def test_an_error_aborts_the_cells_that_wait_and_no_later_one(rig):
+    notebook = await open_notebook(rig)
+    cells = [notebook.send(code) for code in ("echo one", "sleep 1\nfail", "touch never")]
+    await cells[-1].is_over.wait()
+    assert [cell.status for cell in cells] == ["ok", "error", "aborted"]
+    assert (await notebook.run("touch later\nls")).text == "later\n"
+
+
+async def test_an_interrupt_ends_the_cell_and_keeps_the_kernel(rig):
+    notebook = await open_notebook(rig)
+    cell = notebook.send("sleep 100")
+    await asyncio.sleep(1)
+    await rig.call("signal-kernel", "one", signal=signal.SIGINT)
+    await cell.is_over.wait()
+    assert cell.error == "KeyboardInterrupt"
+    assert (await notebook.run("echo on")).text == "on\n"
+
+
+async def test_a_reset_fails_the_running_cell_and_keeps_the_kernel_for_jupyter(rig):
+    notebook = await open_notebook(rig)
+    cell = notebook.send("touch old\nsleep 100")
+    await asyncio.sleep(1)
+    await rig.call("reset", "one")
+    await cell.is_over.wait()
+    assert cell.error == "SandboxError The sandbox was reset while this cell ran."
+    assert (await notebook.run("touch new\nls")).text == "new\n"
+    assert not notebook.kernel_call.done()
+
+
+async def test_a_cell_that_asks_for_a_reset_ends_first_and_the_next_runs_after_it(rig):
+    notebook = await open_notebook(rig)
+    asking = notebook.send("call reset\nsleep 10\ntouch old")
+    following = await notebook.run("touch new\nls")
+    assert (asking.status, following.text) == ("ok", "new\n")
+
+
+async def test_a_reset_that_fails_is_the_error_of_the_cell_that_asked(rig):
+    rig.world.set_pool("pool = 0")  # so that the fault meets this sandbox's box
+    notebook = await open_notebook(rig)
+    rig.engine.faults.append("kernel fails")
+    asking = notebook.send("touch old\ncall reset")
+    following = await notebook.run("touch never")
+    assert "The sandbox stays as it was." in asking.error
+    assert following.status == "aborted"
+    assert (await notebook.run("ls")).text == "old\n"
+
+
+@pytest.mark.parametrize(("what", "said"), [("kernel", "a segmentation fault"), ("box", "it crashed")])
+async def test_a_death_is_explained_under_its_cell_and_under_the_next(rig, what, said):
+    notebook = await open_notebook(rig)
+    cell = notebook.send("sleep 2\ndie")
+    await asyncio.sleep(1)
+    if what == "box":
+        rig.box_of("one").crash()
+    await notebook.kernel_call
+    assert said in cell.text
+    await notebook.restart()
+    text = (await notebook.run("echo on")).text
+    assert "This kernel is new" in text and said in text
+    assert (await notebook.run("echo on")).text == "on\n"
+
+
+async def test_a_restart_on_request_needs_no_explanation(rig):
+    notebook = await open_notebook(rig)
+    await notebook.restart()
+    assert (await notebook.run("echo on")).text == "on\n"
+
+
+async def test_destroying_the_sandbox_fails_the_running_cell_with_the_reason(rig):
+    notebook = await open_notebook(rig)
+    cell = notebook.send("sleep 100")
+    await asyncio.sleep(1)
+    await rig.call("destroy", "one")
+    with pytest.raises(SandboxError, match="was destroyed"):
+        await notebook.kernel_call
+    assert "was destroyed" in cell.error
