@@ -13,10 +13,7 @@ from tests.support.world import World
 ENGINES = ("bubblewrap", "docker")
 SETTLE_SECONDS = 12
 """A box's folders are walked once more after it has last run, up to 10 s later."""
-_NO_FRONTENDS = [
-    f"--ServerApp.jpserver_extensions={name}=False"
-    for name in ("jupyterlab", "notebook", "jupyter_lsp", "jupyterlab_jupytext")
-]
+_NO_JUPYTEXT = "--ServerApp.jpserver_extensions=jupyterlab_jupytext=False"
 
 
 @dataclass(frozen=True)
@@ -74,5 +71,5 @@ def serve(world: World, poll: float = 3, python: Path | str = sys.executable) ->
 
     Its pings are off, because a client that is not reading does not answer them.
     """
-    server: Server = world.server("--ServerApp.websocket_ping_interval=0", *_NO_FRONTENDS, poll=poll, python=python)
+    server: Server = world.server("--ServerApp.websocket_ping_interval=0", _NO_JUPYTEXT, poll=poll, python=python)
     return server
