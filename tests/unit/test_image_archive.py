@@ -36,7 +36,7 @@ def test_the_secret_is_found_in_any_frame_of_a_layer(compress):
     for text, is_found in ((SECRET, True), (SECRET[:-1], False)):
         layer = tar({"noise": os.urandom(100_000), "zeros": bytes(2 << 20), "leak": text * 50})
         frames = compress(layer[:50_000]) + compress(layer[50_000:])
-        assert SecretScanner([SECRET]).finds_a_value(read_contents(saved(frames))) == is_found
+        assert SecretScanner([SECRET]).contains_secret(read_contents(saved(frames))) == is_found
 
 
 def test_a_layer_that_cannot_be_read_is_an_error():

@@ -83,10 +83,10 @@ def test_a_system_package_is_only_ever_a_name():
 
 
 def test_the_sieve_finds_what_spans_two_pieces_and_any_sandboxs_authority():
-    sieve, ours = SecretScanner({b"the secret"}), CertificateAuthority().certificate
-    assert sieve.finds([b"x" * 300_000 + b"the se", b"cret"]) == "a secret"
-    assert "authority" in sieve.finds([json.dumps(ours).encode()])
-    assert sieve.finds([b"the", b" sandbox-secret-", trustme.CA().cert_pem.bytes()]) is None
+    scanner, ours = SecretScanner({b"the secret"}), CertificateAuthority().certificate
+    assert scanner.first_finding([b"x" * 300_000 + b"the se", b"cret"]) == "a secret"
+    assert "authority" in scanner.first_finding([json.dumps(ours).encode()])
+    assert scanner.first_finding([b"the", b" sandbox-secret-", trustme.CA().cert_pem.bytes()]) is None
 
 
 def test_the_first_format_of_the_label_is_read():

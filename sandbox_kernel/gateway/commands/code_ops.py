@@ -34,27 +34,27 @@ async def run(call: Call, request: RunCode) -> CodeResult:
         try:
             if notebook:
                 await sandbox.feature(Kernels).code.run_in_notebook(
-                    sandbox.relay, notebook, request.code, result, record.unwanted
+                    sandbox.relay, notebook, request.code, result, record.stop_requested
                 )
             else:
                 await sandbox.feature(Kernels).code.run(
-                    connection, plan, is_python, request.code, result, record.unwanted
+                    connection, plan, is_python, request.code, result, record.stop_requested
                 )
         except SandboxError as error:
             result.fail("KernelDied", error.message)
         if connection.alive:
-            stopped = exits.on_request(_SUBJECT) if record.unwanted.is_set() else None
+            stopped = exits.on_request(_SUBJECT) if record.stop_requested.is_set() else None
             record.end(result.exit_reason or stopped, int(bool(result.error)))
 
     task = connection.tasks.spawn(work())
     task.add_done_callback(lambda _: record.end(connection.exit_reason))
-    with ops.gathering_notices(call, live=False) as notices:
+    with ops.collecting_notices(call, live=False) as notices:
         try:
             done, _ = await asyncio.wait([task], timeout=limit)
             if not done:
                 record.end(exits.timed_out(_SUBJECT, limit or 0), ops.TIMED_OUT)
         finally:
-            record.unwanted.set()
+            record.stop_requested.set()
             sandbox.touch()
             call.record("executed", language=request.language, code=record.run.command)
         await asyncio.wait([task])

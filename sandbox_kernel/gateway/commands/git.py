@@ -156,10 +156,12 @@ def real_path(path: str) -> list[str]:
 def address_of(remote: str, to_push: bool) -> list[str]:
     """Return the command that prints a remote's URL."""
     options = ["--push"] if to_push else []
-    return _git(["remote", "get-url", *options, "--", remote], logs_in=False)
+    return _git(["remote", "get-url", *options, "--", remote], with_login=False)
 
 
-def clone(address: str, folder: str, branch: str | None, shallow: bool, secret: str | None, logs_in: bool) -> list[str]:
+def clone(
+    address: str, folder: str, branch: str | None, shallow: bool, secret: str | None, with_login: bool
+) -> list[str]:
     options = []
     if branch:
         options.append(f"--branch={branch}")
@@ -167,30 +169,30 @@ def clone(address: str, folder: str, branch: str | None, shallow: bool, secret: 
         options += ["--depth=1", "--no-local"]
     if secret:
         options.append(f"--config={SECRET_KEY}={secret}")
-    return _git(["clone", *options, "--", address, folder], logs_in)
+    return _git(["clone", *options, "--", address, folder], with_login)
 
 
-def checkout(branch: str, create: bool, logs_in: bool) -> list[str]:
+def checkout(branch: str, create: bool, with_login: bool) -> list[str]:
     if create:
-        return _git(["checkout", "-b", branch, "--"], logs_in=False)
-    return ["/bin/sh", "-c", _SWITCH, branch, "git", *(_LOG_IN if logs_in else ())]
+        return _git(["checkout", "-b", branch, "--"], with_login=False)
+    return ["/bin/sh", "-c", _SWITCH, branch, "git", *(_LOG_IN if with_login else ())]
 
 
-def pull(remote: str, branch: str | None, rebase: bool, logs_in: bool) -> list[str]:
-    return _git(["pull", "--rebase" if rebase else "--no-rebase", "--", remote, *filter(None, [branch])], logs_in)
+def pull(remote: str, branch: str | None, rebase: bool, with_login: bool) -> list[str]:
+    return _git(["pull", "--rebase" if rebase else "--no-rebase", "--", remote, *filter(None, [branch])], with_login)
 
 
-def push(remote: str, branch: str, logs_in: bool) -> list[str]:
-    return _git(["push", "--set-upstream", "--", remote, f"refs/heads/{branch}:refs/heads/{branch}"], logs_in)
+def push(remote: str, branch: str, with_login: bool) -> list[str]:
+    return _git(["push", "--set-upstream", "--", remote, f"refs/heads/{branch}:refs/heads/{branch}"], with_login)
 
 
 def commit(files: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", _IDENTITY + _COMMIT, "git", *files]
 
 
-def _git(arguments: Sequence[str], logs_in: bool) -> list[str]:
+def _git(arguments: Sequence[str], with_login: bool) -> list[str]:
     """Return a command that runs Git with a fallback identity, since even a pull may commit."""
-    return ["/bin/sh", "-c", f'{_IDENTITY}exec git "$@"', "git", *(_LOG_IN if logs_in else ()), *arguments]
+    return ["/bin/sh", "-c", f'{_IDENTITY}exec git "$@"', "git", *(_LOG_IN if with_login else ()), *arguments]
 
 
 UNPROTECT = (
@@ -222,7 +224,7 @@ def explain(output: str, state: str, if_refused: str) -> tuple[str, str]:
         reason = "timed_out" if state == "timed out" else "git_failed"
         return reason, "It may have left a part of a clone, or a .lock file. Remove that, and allow a longer `timeout`."
     output = output[-20_000:]
-    if met_protection(output):
+    if hit_protected_file(output):
         return "protected", UNPROTECT
     if re.search(_LOGIN_REFUSED, output):
         return "git_login_failed", if_refused
@@ -234,17 +236,17 @@ def explain(output: str, state: str, if_refused: str) -> tuple[str, str]:
     return next(found, ("git_failed", "Correct that, and try again."))
 
 
-def met_protection(output: str) -> bool:
+def hit_protected_file(output: str) -> bool:
     """Return True if Git's output shows that it tried to change a read-only file."""
     return "Read-only file system" in output or "Device or resource busy" in output
 
 
-def how_to_log_in(address: str, used: str | None, fitting: Sequence[str], sandbox: str) -> str:
+def how_to_log_in(address: str, used: str | None, matching: Sequence[str], sandbox: str) -> str:
     """Return the hint for a refused login. `used` is the secret that was sent, and `fitting` those for that host."""
     if used:
         return f"The host refused the secret {used}. Check that its token is valid, and may do that."
-    if fitting:
-        return f"Several secrets are for that host. Name one as `secret`: {', '.join(fitting)}."
+    if matching:
+        return f"Several secrets are for that host. Name one as `secret`: {', '.join(matching)}."
     try:
         server = endpoint(address) if address.startswith("https://") else None
     except ValueError:

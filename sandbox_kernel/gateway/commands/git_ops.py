@@ -94,26 +94,26 @@ class GitRunner:
         is_exposed = mount and mount.writable and any(within(mount.source, top) for top in self.plan.mount_plan.exposed)
         return mount.source + path.removeprefix(mount.target) if mount and is_exposed else None
 
-    def log_in(self, address: str, wanted: str | None, remembered: str = "") -> bool:
+    def choose_secret(self, address: str, requested: str | None, remembered: str = "") -> bool:
         """Choose the secret to send to an address. Return True if there is one.
 
         `wanted` is the secret that the caller named, and `remembered` is the one that the repository was cloned with.
         """
         vault = self._call.sandbox.feature(Network).gate.vault
-        fitting = git.secrets_for(address, {name: secret.scope for name, secret in vault.secrets.items()})
-        if wanted is not None and wanted not in vault.secrets:
+        matching = git.secrets_for(address, {name: secret.scope for name, secret in vault.secrets.items()})
+        if requested is not None and requested not in vault.secrets:
             # The name is not quoted, since the caller may have given the token itself.
-            hint = suggest(wanted, vault.secrets) if vault.secrets else "Add one with `jupyter sandbox secrets set`."
+            hint = suggest(requested, vault.secrets) if vault.secrets else "Add one with `jupyter sandbox secrets set`."
             raise SandboxError("no_secret", "The sandbox has no secret of that name.", hint)
-        if wanted is not None and wanted not in fitting:
+        if requested is not None and requested not in matching:
             hint = "A secret goes only to its own hosts and paths, over https. `secrets list` shows them."
-            raise SandboxError("bad_request", f"The secret {wanted} is not for that repository's address.", hint)
-        name = wanted
-        if not name and remembered in fitting:
+            raise SandboxError("bad_request", f"The secret {requested} is not for that repository's address.", hint)
+        name = requested
+        if not name and remembered in matching:
             name = remembered
-        elif not name and len(fitting) == 1:
-            name = fitting[0]
-        self._login_hint = git.how_to_log_in(address, name, fitting, self._call.sandbox.identity.name)
+        elif not name and len(matching) == 1:
+            name = matching[0]
+        self._login_hint = git.how_to_log_in(address, name, matching, self._call.sandbox.identity.name)
         if name:
             self.variables[git.TOKEN_VARIABLE] = vault.placeholders()[name]
         return bool(name)
@@ -137,7 +137,7 @@ class GitRunner:
             )
         self.output = output if len(output) <= _MAX_OUTPUT else f"…{output[-_MAX_OUTPUT:]}"
         self.notices += result.notices
-        if git.met_protection(output):
+        if git.hit_protected_file(output):
             self.notices.append(git.UNPROTECT)
 
     async def _query(self, argv: Sequence[str], folder: str, reason: str, problem: str, hint: str) -> str:
@@ -162,11 +162,11 @@ async def clone(call: Call, request: c.GitClone) -> c.Repository:
     branch = _ref("branch", request.branch)
     path = request.path or argument("URL", git.folder_for, url)
     runner = await GitRunner.start(call, request.timeout, None)
-    logs_in = runner.log_in(url, request.secret)
+    with_login = runner.choose_secret(url, request.secret)
     folder = await runner.real_path(expand_home(path))
     store = runner.host_path_of(f"{folder}/.git")
     is_new = store and not await asyncio.to_thread(os.path.lexists, store)
-    await runner.run(["clone", url, path], git.clone(url, folder, branch, request.shallow, request.secret, logs_in))
+    await runner.run(["clone", url, path], git.clone(url, folder, branch, request.shallow, request.secret, with_login))
     if (
         store
         and is_new
@@ -184,12 +184,12 @@ async def checkout(call: Call, request: c.GitCheckout) -> c.Repository:
     branch = argument("branch", git.ref, request.branch)
     runner = await GitRunner.start(call, request.timeout, request.path)
     state = await runner.writable()
-    logs_in = False
+    with_login = False
     if not request.create:
         with contextlib.suppress(SandboxError):  # a repository with no origin needs no login
-            logs_in = runner.log_in(await runner.address_of("origin", to_push=False), None, state.secret)
+            with_login = runner.choose_secret(await runner.address_of("origin", to_push=False), None, state.secret)
     shown = ["checkout", "-b", branch] if request.create else ["checkout", branch]
-    await runner.run(shown, git.checkout(branch, request.create, logs_in))
+    await runner.run(shown, git.checkout(branch, request.create, with_login))
     return await _finish(call, runner, "checked-out")
 
 
@@ -199,8 +199,8 @@ async def pull(call: Call, request: c.GitPull) -> c.Repository:
     runner = await GitRunner.start(call, request.timeout, request.path)
     state = await runner.writable()
     remote = remote or _remote_of(state)
-    logs_in = runner.log_in(await runner.address_of(remote, to_push=False), request.secret, state.secret)
-    await runner.run(["pull", remote, *filter(None, [branch])], git.pull(remote, branch, request.rebase, logs_in))
+    with_login = runner.choose_secret(await runner.address_of(remote, to_push=False), request.secret, state.secret)
+    await runner.run(["pull", remote, *filter(None, [branch])], git.pull(remote, branch, request.rebase, with_login))
     return await _finish(call, runner, "pulled", remote=remote)
 
 
@@ -224,8 +224,8 @@ async def push(call: Call, request: c.GitPush) -> c.Repository:
         why = f"the branch {quoted(state.branch)} has no commit" if state.branch else "no branch is checked out"
         raise SandboxError("git_failed", f"There is nothing to push: {why}.", "Check a branch out, and commit to it.")
     remote = remote or _remote_of(state)
-    logs_in = runner.log_in(await runner.address_of(remote, to_push=True), request.secret, state.secret)
-    await runner.run(["push", remote, state.branch], git.push(remote, state.branch, logs_in))
+    with_login = runner.choose_secret(await runner.address_of(remote, to_push=True), request.secret, state.secret)
+    await runner.run(["push", remote, state.branch], git.push(remote, state.branch, with_login))
     return await _finish(call, runner, "pushed", of_branch=branch, remote=remote)
 
 

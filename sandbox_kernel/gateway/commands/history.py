@@ -28,21 +28,21 @@ class RunRecord:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.process: Process | None = None
-        self.unwanted = asyncio.Event()
+        self.stop_requested = asyncio.Event()
         """Set to stop the run."""
         self.ended = asyncio.Event()
         self.signals_sent: set[int] = set()
         """The signals that `kill` has sent to the process."""
         self.written = 0
         """The number of bytes that a job has written. Only the last MAX_LOG of them are kept."""
-        self.grown = asyncio.Event()
+        self.changed = asyncio.Event()
         """Set, and then replaced, when there is more output or the run ends."""
         self._log = bytearray()
-        self._began = time.monotonic()
+        self._started_at = time.monotonic()
 
     def describe(self) -> Run:
         if not self.ended.is_set():
-            self.run.duration = round(time.monotonic() - self._began, 4)
+            self.run.duration = round(time.monotonic() - self._started_at, 4)
         return self.run
 
     @property
@@ -50,28 +50,28 @@ class RunRecord:
         """How the run ended, as an event's details."""
         return {"state": self.run.state, "exit_code": self.run.exit_code, "cause": self.run.cause}
 
-    def end(self, ending: ExitReason | None, exit_code: int | None = None) -> None:
+    def end(self, exit_reason: ExitReason | None, exit_code: int | None = None) -> None:
         """Record the end of the run. With no exit code, it was lost with its box. Only the first call counts."""
         if self.ended.is_set():
             return
         run = self.describe()
         run.exit_code = exit_code
-        if ending:
-            run.cause = ending.cause
-            run.message = ending.message
+        if exit_reason:
+            run.cause = exit_reason.cause
+            run.message = exit_reason.message
         run.state = "lost" if exit_code is None else _STATES.get(run.cause, "killed")
         self.ended.set()
-        self.keep(b"")
+        self.add_output(b"")
 
-    def keep(self, data: bytes) -> None:
+    def add_output(self, data: bytes) -> None:
         """Add to the job's output, and wake its readers."""
         self._log += data
         del self._log[:-MAX_LOG]
         self.written += len(data)
-        self.grown.set()
-        self.grown = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()
 
-    def since(self, position: int) -> bytes:
+    def output_since(self, position: int) -> bytes:
         """Return the job's output after a byte position, with a marker for any part that is no longer kept."""
         start = position - (self.written - len(self._log))
         if start < 0:

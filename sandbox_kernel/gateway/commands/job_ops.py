@@ -39,7 +39,7 @@ async def start(call: Call, request: c.StartJob) -> c.Run:
     except BaseException:
         if job.process:
             job.process.close()
-        ops.end_unrun(job, connection)
+        ops.record_failed_start(job, connection)
         raise
 
     def ended(_: object) -> None:
@@ -63,7 +63,7 @@ async def logs(call: Call, request: c.Logs) -> c.JobLog:
     job = call.sandbox.feature(RunHistory).job(str(request.job))
     limit = ops.seconds(request.timeout)
     kept = HeadTailBuffer(ops.MAX_OUTPUT * 2)
-    data = job.since(0)
+    data = job.output_since(0)
     position = job.written
     if request.tail is not None:
         data = b"".join(data.splitlines(keepends=True)[-request.tail :] if request.tail else ())
@@ -77,8 +77,8 @@ async def logs(call: Call, request: c.Logs) -> c.JobLog:
                 if not request.follow or (job.ended.is_set() and position == job.written):
                     break
                 if position == job.written:
-                    await job.grown.wait()
-                data = job.since(position)
+                    await job.changed.wait()
+                data = job.output_since(position)
                 position = job.written
     return c.JobLog(job.describe(), kept.text())
 
@@ -93,27 +93,27 @@ async def kill(call: Call, request: c.Kill) -> c.Run:
                 await job.process.signal(exits.SIGNALS[request.signal])
                 await job.ended.wait()
         if request.signal in ("TERM", "KILL"):
-            job.unwanted.set()
+            job.stop_requested.set()
             await job.ended.wait()
         call.record("terminated", runs=[job.run.id], signal=request.signal)
     return job.describe()
 
 
 def _log_notice(job: RunRecord, text: str) -> None:
-    job.keep(f"[sandbox] {text}\n".encode())
+    job.add_output(f"[sandbox] {text}\n".encode())
 
 
 async def _follow(sandbox: Sandbox, connection: AgentConnection, job: RunRecord, process: Process) -> None:
     """Keep a job's output until it ends, and record why it did. If its box ends first, `start` records that."""
 
-    async def keep(kind: int, data: bytes) -> None:
-        job.keep(data)
+    async def add_output(kind: int, data: bytes) -> None:
+        job.add_output(data)
         await asyncio.sleep(_OUTPUT_PAUSE)
 
     with contextlib.closing(process):
         try:
             await process.feed(b"")
-            code = await run_until(process.follow(keep), job.unwanted.wait())
+            code = await run_until(process.follow(add_output), job.stop_requested.wait())
         except Interrupted:
             code = -signal.SIGKILL
         except SandboxError as error:
@@ -122,17 +122,17 @@ async def _follow(sandbox: Sandbox, connection: AgentConnection, job: RunRecord,
                 job.end(exits.ExitReason("stopped", error.message))
             return
     subject = f"The job {job.run.name or job.run.id}"
-    if code < 0 and (job.unwanted.is_set() or -code in job.signals_sent):
-        ending = exits.on_request(subject)
+    if code < 0 and (job.stop_requested.is_set() or -code in job.signals_sent):
+        exit_reason = exits.on_request(subject)
     else:
-        ending = await process.explain(subject, code)
-    if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
+        exit_reason = await process.explain(subject, code)
+    if exit_reason.cause != "memory" and await process.outlived_a_memory_kill(code):
         _log_notice(job, exits.lost_a_process(connection.limits.memory))
-    if ending.cause not in ("exit", "requested"):
-        _log_notice(job, str(ending))
+    if exit_reason.cause not in ("exit", "requested"):
+        _log_notice(job, str(exit_reason))
         if sandbox.relay.kernel:
-            sandbox.notices.show(str(ending))
-    job.end(ending, ops.status_of(code))
+            sandbox.notices.show(str(exit_reason))
+    job.end(exit_reason, ops.status_of(code))
 
 
 HANDLERS = [pair(c.BG, start), pair(c.PS, list_all), pair(c.LOGS, logs), pair(c.KILL, kill)]

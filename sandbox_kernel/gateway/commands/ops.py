@@ -76,7 +76,7 @@ async def terminate(call: Call, request: m.Addressed) -> c.Runs:
     """Stop every run that is not a job, and wait briefly for them to end."""
     runs = [record for record in call.sandbox.feature(RunHistory).current if record.run.kind != "job"]
     for record in runs:
-        record.unwanted.set()
+        record.stop_requested.set()
     with contextlib.suppress(TimeoutError):  # a guest's own call may be one of them
         async with asyncio.timeout(5):
             for record in runs:
@@ -105,7 +105,7 @@ async def prepare(call: Call, request: c.StartCommand) -> tuple[AgentConnection,
 
 
 @contextlib.contextmanager
-def gathering_notices(call: Call, live: bool) -> Iterator[list[str]]:
+def collecting_notices(call: Call, live: bool) -> Iterator[list[str]]:
     """Collect the notices that come while a command runs. With `live`, also send each one as progress.
 
     A guest's own call gets none. A cell made that call, so its notices go under the cell.
@@ -134,7 +134,7 @@ def seconds(timeout: float | str | None) -> float | None:
     return min(timeout, 1e9)
 
 
-def end_unrun(record: RunRecord, connection: AgentConnection) -> None:
+def record_failed_start(record: RunRecord, connection: AgentConnection) -> None:
     """Record a command that could not be started, or whose box has gone."""
     if connection.alive:
         record.end(exits.ExitReason("exit", f"{SUBJECT} could not be started."), NOT_RUN)
@@ -173,7 +173,7 @@ async def run_to_end(
                     await process.send_record(*record)
         await process.feed(request.stdin.encode())
 
-    with gathering_notices(call, request.stream) as notices, contextlib.ExitStack() as stack:
+    with collecting_notices(call, request.stream) as notices, contextlib.ExitStack() as stack:
         notify = functools.partial(_add_notice, call, notices, request.stream)
         if unreported := _unreported_restart(call):
             notify(unreported)
@@ -184,19 +184,19 @@ async def run_to_end(
                     stack.callback(connection.tasks.spawn(feed(process)).cancel)
                 else:
                     await process.feed(b"")
-                code = await run_until(process.follow(on_output), record.unwanted.wait())
-            ending = await process.explain(SUBJECT, code)
-            record.end(ending, status_of(code))
-            if ending.cause != "memory" and await process.outlived_a_memory_kill(code):
+                code = await run_until(process.follow(on_output), record.stop_requested.wait())
+            exit_reason = await process.explain(SUBJECT, code)
+            record.end(exit_reason, status_of(code))
+            if exit_reason.cause != "memory" and await process.outlived_a_memory_kill(code):
                 notify(exits.lost_a_process(connection.limits.memory))
-            if ending.cause != "exit":
-                notify(str(ending))
+            if exit_reason.cause != "exit":
+                notify(str(exit_reason))
         except TimeoutError:
             record.end(exits.timed_out(SUBJECT, limit or 0), TIMED_OUT)
         except Interrupted:
             notify(str(exits.on_request(SUBJECT)))
         except SandboxError:
-            end_unrun(record, connection)
+            record_failed_start(record, connection)
             if not connection.alive:
                 call.sandbox.feature(RunHistory).connection = None
             raise
@@ -221,10 +221,10 @@ async def run_to_end(
 def _unreported_restart(call: Call) -> str | None:
     """Return a notice if the last command's box has since ended by itself. A cell has been told already."""
     runs = call.sandbox.feature(RunHistory)
-    ending = runs.connection.exit_reason if runs.connection else None
+    exit_reason = runs.connection.exit_reason if runs.connection else None
     runs.connection = call.sandbox.box.connection if call.sandbox.box else None
-    if ending and not ending.was_asked_for and not call.is_from_inside:
-        return f"{ending.message} It has been started again, without its earlier processes and /tmp."
+    if exit_reason and not exit_reason.was_asked_for and not call.is_from_inside:
+        return f"{exit_reason.message} It has been started again, without its earlier processes and /tmp."
     return None
 
 

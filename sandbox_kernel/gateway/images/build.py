@@ -140,7 +140,9 @@ class Build:
         connection = box.connection
         plan = box.plan
         variables = {name: value for name, value in arguments.items() if name not in image.env}
-        config = await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), variables, image.env)
+        config = await to_thread_uncancellable(
+            build_network.step_config, sandbox.feature(Network), variables, image.env
+        )
         argv = build_network.command(containerfile.command(step, image.config.get("Shell")))
         spec = plan.box.spec
         name_mounts = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]

@@ -26,7 +26,7 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 _RELEASE = '"$(. /etc/os-release 2>/dev/null && echo "$ID $VERSION_ID")"'
 
 
-def parcel(network: Network, own: Mapping[str, str], image_env: Mapping[str, str]) -> GuestNetworkConfig:
+def step_config(network: Network, own: Mapping[str, str], image_env: Mapping[str, str]) -> GuestNetworkConfig:
     """Build a step's network configuration. `own` holds extra variables.
 
     A preset does not override those, nor the ones in `image_env`.

@@ -40,7 +40,7 @@ class SecretScanner:
     def __init__(self, secrets: Collection[bytes]) -> None:
         self._secrets = secrets
 
-    def finds_a_value(self, pieces: Iterable[bytes]) -> bool:
+    def contains_secret(self, pieces: Iterable[bytes]) -> bool:
         """Return True if the pieces hold a long secret.
 
         Use it for a whole image, where a short one occurs by chance.
@@ -55,7 +55,7 @@ class SecretScanner:
                 return True
         return False
 
-    def finds(self, pieces: Iterable[bytes]) -> str | None:
+    def first_finding(self, pieces: Iterable[bytes]) -> str | None:
         """Name the first secret, placeholder or certificate authority in the pieces, or return None."""
         data = b""
         for piece in pieces:
@@ -69,7 +69,7 @@ class SecretScanner:
         return None
 
 
-class Contents:
+class ImageFiles:
     """The layer and the workspace of a snapshot, as the files of an image."""
 
     def __init__(self, blobs: Blobs, record: SnapshotRecord, plan: Plan, excluded: Sequence[str]) -> None:
@@ -93,7 +93,7 @@ class Contents:
         """Yield the members of a tar archive. If the scanner finds anything, raise SandboxError before its end."""
         found: list[str] = []
         with translate_os_errors():
-            yield from tar_stream.gathered(piece for piece in self._pieces(scanner, found) if not found)
+            yield from tar_stream.in_chunks(piece for piece in self._pieces(scanner, found) if not found)
         if found:
             more = f", and {len(found) - _MAX_REPORTED} more" if found[_MAX_REPORTED:] else ""
             message = printable(f"No image was made, since {'; '.join(found[:_MAX_REPORTED])}{more}.")
@@ -105,11 +105,11 @@ class Contents:
             for path, entry in manifest.items():
                 name = f"{top}/{path}"
                 metadata = entry.mode, entry.modified, GUEST_ID
-                if secret := scanner.finds([f"{path}\0{entry.content}".encode(errors="surrogateescape")]):
+                if secret := scanner.first_finding([f"{path}\0{entry.content}".encode(errors="surrogateescape")]):
                     found.append(f"a name in {top} holds {secret}")
                 elif entry.kind == "file":
                     with open(self._blobs.object(entry.content), "rb") as file:
-                        if secret := scanner.finds(tar_stream.content(file, entry.size)):
+                        if secret := scanner.first_finding(tar_stream.content(file, entry.size)):
                             found.append(f"{name} holds {secret}")
                             continue
                         file.seek(0)

@@ -54,7 +54,7 @@ class BuildContext:
 
     def members(self) -> Iterator[bytes]:
         """Yield the files as the members of a tar archive."""
-        return tar_stream.gathered(self._pieces())
+        return tar_stream.in_chunks(self._pieces())
 
     def _pieces(self) -> Iterator[bytes]:
         with _translate_errors(self._folder), SafeDir(self._folder) as directory:

@@ -63,14 +63,14 @@ class ImageMetadata(msgspec.Struct, kw_only=True):
     @staticmethod
     def decode(label: str) -> "ImageMetadata | None":
         with contextlib.suppress(ValueError, msgspec.DecodeError):
-            about = msgspec.json.decode(base64.b32decode(label + "=" * (-len(label) % 8)), type=ImageMetadata)
-            return about if about.format <= FORMAT else None
+            metadata = msgspec.json.decode(base64.b32decode(label + "=" * (-len(label) % 8)), type=ImageMetadata)
+            return metadata if metadata.format <= FORMAT else None
         return None
 
 
 class StoredImage(NamedTuple):
     image: Image
-    about: ImageMetadata
+    metadata: ImageMetadata
 
 
 def new_name(text: str) -> str:
@@ -86,8 +86,8 @@ class ImageStore:
     """Lists, names and removes this user's images on one engine."""
 
     def __init__(self, gateway: Gateway, region: Region, variables: Mapping[str, str]) -> None:
-        self.site = BoxContext(gateway.id, "", gateway.folder, variables, region)
-        self.images = gateway.engines.images(self.site)
+        self.box_context = BoxContext(gateway.id, "", gateway.folder, variables, region)
+        self.images = gateway.engines.images(self.box_context)
         self._gateway = gateway
         self._catalog = gateway.snapshot_store.catalog
         self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)
@@ -96,10 +96,10 @@ class ImageStore:
     def of(cls, gateway: Gateway, caller: Caller, region: Region) -> "ImageStore":
         return cls(gateway, region.at_home(caller.home), caller.variables)
 
-    def labels(self, about: ImageMetadata) -> dict[str, str]:
-        return {_STORE_LABEL: self._store, _METADATA_LABEL: about.encode()}
+    def labels(self, metadata: ImageMetadata) -> dict[str, str]:
+        return {_STORE_LABEL: self._store, _METADATA_LABEL: metadata.encode()}
 
-    def about(self, image: Image) -> ImageMetadata | None:
+    def metadata_of(self, image: Image) -> ImageMetadata | None:
         """Return an image's metadata, if it is from this store. It may be inherited from the image's base."""
         return (
             ImageMetadata.decode(image.labels.get(_METADATA_LABEL, ""))
@@ -109,12 +109,12 @@ class ImageStore:
 
     def all(self) -> list[StoredImage]:
         found = filter(None, map(self._as_stored, self.images.with_label(_STORE_LABEL, self._store)))
-        return sorted(found, key=lambda stored: stored.about.created)
+        return sorted(found, key=lambda stored: stored.metadata.created)
 
     def describe(self, stored: StoredImage, users: Mapping[str, set[str]] | None = None) -> i.Image:
-        image, about = stored
-        used_by = sorted((self.users() if users is None else users).get(_canonical(about.name), ()))
-        known = {key: getattr(about, key) for key in ("name", "kind", "created", "base")}
+        image, metadata = stored
+        used_by = sorted((self.users() if users is None else users).get(_canonical(metadata.name), ()))
+        known = {key: getattr(metadata, key) for key in ("name", "kind", "created", "base")}
         return i.Image(**known, id=image.id, size=image.size, used_by=used_by)
 
     def users(self) -> dict[str, set[str]]:
@@ -146,14 +146,14 @@ class ImageStore:
             add_use(database, sandbox.layers.use(IMAGE)._replace(thing=name))
         return [use.thing for use in self._catalog.uses("sandbox = ? AND purpose = ?", sandbox.identity.id, IMAGE)]
 
-    def settle(self, sandbox: Sandbox, held: Sequence[str]) -> None:
+    def release_unused(self, sandbox: Sandbox, held: Sequence[str]) -> None:
         """Release the images in `held` that the sandbox does not run on, and remove the unused ones."""
         for name in held:
             if name != sandbox.layer.image:
                 self._catalog.release(sandbox.identity.id, IMAGE, name)
         self.reclaim()
 
-    def make_way(self, name: str) -> None:
+    def prepare_replacement(self, name: str) -> None:
         """Prepare for a new image of this name. The current one gets a second name, by which `reclaim` finds it."""
         if image := self.check_name(name):
             self.images.tag(image, _EARLIER + image.id[-12:])
@@ -162,17 +162,17 @@ class ImageStore:
         """Return the image with this name, if any. Raise SandboxError if it was not made here."""
         image = self.images.find(name)
         stored = self._as_stored(image) if image else None
-        if image and not (stored and is_same_name(stored.about.name, name)):
+        if image and not (stored and is_same_name(stored.metadata.name, name)):
             message = f"There is an image named {quoted(name)} already, which was not made here."
             raise SandboxError("name_taken", message, f"Pick another name, or run `docker rmi {name}`.")
         return image
 
     def delete(self, name: str) -> i.Image:
         self.reclaim(derived=False)
-        known = {_canonical(stored.about.name): stored for stored in self.all()}
+        known = {_canonical(stored.metadata.name): stored for stored in self.all()}
         stored = known.get(_canonical(name))
         if not stored:
-            names = [stored.about.name for stored in known.values()]
+            names = [stored.metadata.name for stored in known.values()]
             hint = suggest(name, names) if names else "Others are removed with `docker rmi`."
             raise SandboxError("no_image", f"No image {quoted(name)} was made here.", hint)
         described = self.describe(stored)
@@ -198,8 +198,12 @@ class ImageStore:
         return removed
 
     def _as_stored(self, image: Image) -> StoredImage | None:
-        about = self.about(image)
-        return StoredImage(image, about) if about and _canonical(about.name) in map(_canonical, image.names) else None
+        metadata = self.metadata_of(image)
+        return (
+            StoredImage(image, metadata)
+            if metadata and _canonical(metadata.name) in map(_canonical, image.names)
+            else None
+        )
 
 
 def reclaim(gateway: Gateway, caller: Caller) -> list[str]:

@@ -145,17 +145,17 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         base = await to_thread_uncancellable(store.images.image_of, connection.box)
         forms = sandbox.feature(Network).gate.vault.every_form()
         scanner = commit.SecretScanner(forms)
-        may_hold_one = bool(forms and store.about(base))
-        if may_hold_one and await to_thread_uncancellable(store.images.scan, base, scanner.finds_a_value):
+        may_hold_one = bool(forms and store.metadata_of(base))
+        if may_hold_one and await to_thread_uncancellable(store.images.scan, base, scanner.contains_secret):
             message = f"No image was made, since the image {record.about.base_image} holds a secret."
             raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
         own = sandbox.feature(Network).env_overrides | env
         config = commit.configuration(base, plan, own, request.command, request.cwd, ports)
         _check_configuration(scanner, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
-        contents = await to_thread_uncancellable(commit.Contents, snapshot_store.blobs, record, plan, request.exclude)
-        about = ImageMetadata(name=name, kind="promoted", base=record.about.base_image)
+        contents = await to_thread_uncancellable(commit.ImageFiles, snapshot_store.blobs, record, plan, request.exclude)
+        metadata = ImageMetadata(name=name, kind="promoted", base=record.about.base_image)
         async with store.images.drafts() as drafts:
-            stored = await _save_as(store, drafts, base, about, config, lambda: contents.members(scanner))
+            stored = await _save_as(store, drafts, base, metadata, config, lambda: contents.members(scanner))
     finally:
         await to_thread_uncancellable(snapshot_store.release, use.sandbox, use.purpose)
     call.record("promoted", image=name, id=stored.image.id)
@@ -169,14 +169,14 @@ async def _save_as(
     store: ImageStore,
     drafts: engines.ImageDrafts,
     base: Image,
-    about: ImageMetadata,
+    metadata: ImageMetadata,
     config: dict[str, object],
     files: TarMembers | None,
 ) -> StoredImage:
     """Save a draft under its name, and remove the image that it replaces if nothing uses that."""
     try:
-        await to_thread_uncancellable(store.make_way, about.name)
-        return StoredImage(await drafts.save(base, about.name, store.labels(about), config, files), about)
+        await to_thread_uncancellable(store.prepare_replacement, metadata.name)
+        return StoredImage(await drafts.save(base, metadata.name, store.labels(metadata), config, files), metadata)
     finally:
         with contextlib.suppress(SandboxError):
             await to_thread_uncancellable(store.reclaim, derived=False)
@@ -213,11 +213,11 @@ async def _network_sandbox(
 
     That way the profile's rules, the connection log and the quotas apply to the steps.
     """
-    site = store.site
+    box_context = store.box_context
     images = store.images
     profile = settings.profile
     capabilities = await to_thread_uncancellable(
-        call.gateway.engines.capabilities, images.engine, site.region, site.env, site.folder
+        call.gateway.engines.capabilities, images.engine, box_context.region, box_context.env, box_context.folder
     )
     overrides: dict[str, object] = {**i.BUILD_OVERRIDES, "workspace": "none"}
     overrides |= {"engine": images.engine, "runtime": profile.runtime or images.default_runtime}
@@ -267,7 +267,7 @@ def _check_command(command: str | list[str]) -> None:
 def _check_configuration(scanner: commit.SecretScanner, env: list[str], rest: object) -> None:
     texts = {f"the variable {entry.partition('=')[0]}": entry for entry in env} | {"the command": json.dumps(rest)}
     for place, text in texts.items():
-        if what := scanner.finds([text.encode()]):
+        if what := scanner.first_finding([text.encode()]):
             hint = "Take it out, and give it to the container when that starts."
             raise SandboxError("holds_secret", f"No image was made, since {place} holds {what}.", hint)
 

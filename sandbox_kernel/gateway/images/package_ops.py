@@ -25,11 +25,11 @@ from ..sandbox.replacement import Replacement
 from ..sandbox.sandbox import Sandbox
 from . import build_network
 from .image_store import ImageStore
-from .system_packages import Derivation
+from .system_packages import DerivedImageBuild
 
 _AFTER_CELL = "The sandbox moves to an image with them when this cell or command ends. All that runs then ends too."
 
-_followed: WeakSet[Sandbox] = WeakSet()
+_awaiting_release: WeakSet[Sandbox] = WeakSet()
 
 
 def check(call: Call, manager: str) -> None:
@@ -58,47 +58,47 @@ async def install(call: Call, request: c.Install, names: Sequence[str]) -> c.Exe
     check(call, request.manager)
     layer = sandbox.layer
     store = await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables)
-    derivation = await to_thread_uncancellable(Derivation, store, sandbox, box.connection, plan)
+    build = await to_thread_uncancellable(DerivedImageBuild, store, sandbox, box.connection, plan)
     is_pending = False
-    held = await to_thread_uncancellable(store.hold, sandbox, derivation.name)
+    held = await to_thread_uncancellable(store.hold, sandbox, build.name)
     try:
-        result = await sandbox.unless_destroyed(_install_in_builder(call, request, names, derivation))
+        result = await sandbox.unless_destroyed(_install_in_builder(call, request, names, build))
         if result.exit_code:
             return result
         has_variables = await _save_variables(call)
         if sandbox.layer is not layer:
             raise SandboxError("sandbox_busy", "The sandbox was reset or restored meanwhile.", "Install them again.")
 
-        async def then(plan: Plan) -> None:
-            call.record("packages-installed", manager=request.manager, packages=names, image=derivation.name)
+        async def record_install(plan: Plan) -> None:
+            call.record("packages-installed", manager=request.manager, packages=names, image=build.name)
 
-        image = derivation.name, derivation.base
+        image = build.name, build.base
         change = Replacement(
             done="given new system packages",
             image=image,
             keeps_files=True,
             loads_namespace=has_variables,
-            afterwards=(then,),
+            afterwards=(record_install,),
         )
         if is_pending := await call.replace_box(change):
             result.notices.append(_AFTER_CELL)
             call.progress(f"[sandbox] {_AFTER_CELL}")
-        if sandbox not in _followed:
-            _followed.add(sandbox)
-            call.gateway.tasks.spawn(_tidy_at_end(call.gateway, sandbox, store))
+        if sandbox not in _awaiting_release:
+            _awaiting_release.add(sandbox)
+            call.gateway.tasks.spawn(_release_at_end(call.gateway, sandbox, store))
         return result
     finally:
-        tidying = call.gateway.tasks.spawn(_tidy(call.gateway, sandbox, store, held))
+        releasing = call.gateway.tasks.spawn(_release_images(call.gateway, sandbox, store, held))
         if not is_pending:
-            await asyncio.wait([tidying])
+            await asyncio.wait([releasing])
 
 
 async def _install_in_builder(
-    call: Call, request: c.Install, names: Sequence[str], derivation: Derivation
+    call: Call, request: c.Install, names: Sequence[str], build: DerivedImageBuild
 ) -> c.ExecResult:
     manager = packages.SYSTEM_MANAGERS[request.manager]
-    images = derivation.store.images
-    async with derivation.builder(call.gateway.box_host, call.progress) as builder:
+    images = build.store.images
+    async with build.builder(call.gateway.box_host, call.progress) as builder:
         argv = build_network.command(packages.install_in_builder(request.manager, names))
         command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
         if (await probe(builder, command.with_argv(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
@@ -109,9 +109,9 @@ async def _install_in_builder(
         run = c.Exec(command=argv, stream=request.stream)
         limit = ops.seconds(request.timeout)
         work = ops.run_to_end(call, builder, command, run, record, limit)
-        result = await limit_writes(derivation.room, lambda: images.written_bytes(builder.box), work)
+        result = await limit_writes(build.free_bytes, lambda: images.written_bytes(builder.box), work)
         if not result.exit_code:
-            await to_thread_uncancellable(derivation.keep, builder)
+            await to_thread_uncancellable(build.save, builder)
     return result
 
 
@@ -139,14 +139,14 @@ async def _save_variables(call: Call) -> bool:
     return True
 
 
-async def _tidy(gateway: Gateway, sandbox: Sandbox, store: ImageStore, held: Sequence[str]) -> None:
+async def _release_images(gateway: Gateway, sandbox: Sandbox, store: ImageStore, held: Sequence[str]) -> None:
     """Wait until it is known whether the sandbox moved to the new image, and then release the unused images."""
     with gateway.in_use(), contextlib.suppress(SandboxError):
         await sandbox.wait_for_replacements()
-        await to_thread_uncancellable(store.settle, sandbox, held)
+        await to_thread_uncancellable(store.release_unused, sandbox, held)
 
 
-async def _tidy_at_end(gateway: Gateway, sandbox: Sandbox, store: ImageStore) -> None:
+async def _release_at_end(gateway: Gateway, sandbox: Sandbox, store: ImageStore) -> None:
     """Remove the sandbox's derived images once it has been destroyed."""
     with contextlib.suppress(SandboxError):
         await sandbox.unless_destroyed(asyncio.Event().wait())

@@ -29,7 +29,7 @@ MAX_INSTALLS = 32
 MAX_PER_FOLDER = 32
 
 
-class Derivation:
+class DerivedImageBuild:
     """One install of system packages, which makes a derived image."""
 
     def __init__(self, store: ImageStore, sandbox: Sandbox, connection: AgentConnection, plan: Plan) -> None:
@@ -45,7 +45,7 @@ class Derivation:
             message = f"The image {image} has been removed or built again since this sandbox started."
             raise SandboxError("image_missing", message, "Save a snapshot and restore it, which moves to the new one.")
         store.reclaim()
-        earlier = store.about(parent) if image.startswith(DERIVED) else None
+        earlier = store.metadata_of(parent) if image.startswith(DERIVED) else None
         self.base = sandbox.layer.base_image or (earlier.base if earlier else image)
         self._parent = parent
         self._metadata = ImageMetadata(name=self.name, kind="derived", base=self.base, folder=folder, installs=1)
@@ -53,9 +53,11 @@ class Derivation:
             self._metadata.installs = earlier.installs + 1
             self._metadata.grown = earlier.grown
         others = [
-            stored.about for stored in store.all() if stored.about.folder == folder and stored.about.name != image
+            stored.metadata
+            for stored in store.all()
+            if stored.metadata.folder == folder and stored.metadata.name != image
         ]
-        self.room = plan.disk - self._metadata.grown - sum(other.grown for other in others)
+        self.free_bytes = plan.disk - self._metadata.grown - sum(other.grown for other in others)
         if self._metadata.installs > MAX_INSTALLS:
             message = f"This sandbox has had {MAX_INSTALLS} installs of system packages, which is the limit."
             raise SandboxError("too_many", message, "Reset it and install them all at once, or use `image build`.")
@@ -78,21 +80,21 @@ class Derivation:
 
         command = own.command[0], "-B", *own.command[1:]
         spec = BoxSpec(self._parent.id, own.runtime, command, (), (), (), own.limits, builder=True)
-        site = replace(self.store.site, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
+        box_context = replace(self.store.box_context, box=f"{sandbox.identity.id}-builder-{secrets.token_hex(3)}")
         async with contextlib.AsyncExitStack() as stack:
             async with start_timeout(plan):
                 greeting = host.agent_bundle, agent_bundle.READY
-                box = await host.engines.boot(self.store.images.engine, spec, site, greeting, progress)
+                box = await host.engines.boot(self.store.images.engine, spec, box_context, greeting, progress)
                 stack.push_async_callback((connection := AgentConnection(box, accept, own.limits)).stop)
                 await connection.ask("build", {})
             sender = GuestConfigSender(connection)
             await sender.send(
-                await to_thread_uncancellable(build_network.parcel, sandbox.feature(Network), {}, self._parent.env)
+                await to_thread_uncancellable(build_network.step_config, sandbox.feature(Network), {}, self._parent.env)
             )
             await sender.wait_for_listeners()
             yield connection
 
-    def keep(self, builder: AgentConnection) -> None:
+    def save(self, builder: AgentConnection) -> None:
         """Save the builder's files as the new image. Blocks."""
         images = self.store.images
         written = images.written_bytes(builder.box)

@@ -34,7 +34,7 @@ def content(file: BinaryIO, size: int) -> Iterator[bytes]:
     yield bytes(-size % tarfile.BLOCKSIZE)
 
 
-def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Join small pieces into chunks of about 1 MiB."""
     waiting = bytearray()
     for piece in pieces:
