@@ -35,11 +35,14 @@ _user_option = click.option("--user", help="Only this user of the Hub.")
 @click.command()
 @click.option("--config", "path", required=True, type=click.Path(), help="The shared gateway's settings file.")
 @click.option("--check", is_flag=True, help="Only check the settings, and list each group's profiles.")
-def serve(path: str, check: bool) -> None:
+@click.option("--debug", is_flag=True, help="Also log each state change and decision.")
+def serve(path: str, check: bool, debug: bool) -> None:
     """Run the shared gateway of a JupyterHub, until it is stopped."""
     command = [sys.executable, "-P", "-m", "sandbox_kernel.shared_gateway", os.path.abspath(path)]
     if check:
         command.append("--check")
+    if debug:
+        command.append("--debug")
     os.execv(sys.executable, command)
 
 
