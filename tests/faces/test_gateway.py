@@ -13,6 +13,7 @@ import pytest
 import sandbox_kernel
 from sandbox_kernel import Sandbox
 from sandbox_kernel.api.paths import RuntimePaths
+from sandbox_kernel.client.gateway_log import problems_in
 from sandbox_kernel.hostfs.write_history import WriteWindow
 from sandbox_kernel.policy.mounts import MountSpec
 from sandbox_kernel.policy.rules import Rule, RuleOverrides
@@ -168,5 +169,5 @@ def test_the_last_words_of_a_box_are_logged_as_text_if_it_ends_by_itself(world, 
             agent.kill()
             eventually(lambda: box.status().state == "stopped")
         (log,) = world.root.glob("sandbox-kernel-*/*/*.log")
-    said = [line.partition("It last said: ")[2] for line in log.read_text().splitlines()]
+    said = [line.partition("It last said: ")[2] for line in problems_in(log.read_bytes()).splitlines()]
     assert said == [r"File x\nValueError: \x1b[2J"] * is_killed

@@ -264,7 +264,7 @@ def test_bad_input_is_refused_before_anything_starts(world):
         "n.ipynb -o new/": "not a file's name",
         "huge": "larger than 100MiB",
         "n.ipynb -o same": "the notebook itself",
-        "n.ipynb -o link": "is a link",
+        "n.ipynb -o link": "is a symlink",
         "n.ipynb -o no/where": "No such file",
         "n.ipynb --kernel python3": "is not sandboxed",
     }.items():

@@ -1,9 +1,8 @@
 """Helpers that wait for warm boxes and warm kernels, and tell whether one was used."""
 
-import asyncio
-
 from sandbox_kernel import client
 from sandbox_kernel.api import telemetry as insight
+from sandbox_kernel.sdk.base import run_blocking
 
 from .waiting import eventually
 
@@ -15,7 +14,7 @@ def _ask(operation, make):
         with await client.connect() as connection:
             return await connection.call(operation, make())
 
-    return asyncio.run(ask())
+    return run_blocking(ask())  # Playwright keeps an event loop running on this thread
 
 
 def pool():
