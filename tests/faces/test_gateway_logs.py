@@ -109,3 +109,16 @@ def test_a_failed_start_quotes_the_cause_and_not_debug_lines(world, monkeypatch)
     error = world.cli("create", status=1).stderr
     assert "The sandbox gateway could not start:\nOSError: the cause\n" in error
     assert "noise" not in error
+
+
+def test_a_real_gateways_log_shows_one_sandboxs_runs_and_not_their_text(world):
+    for name in ("one", "other"):
+        world.cli("create", name)
+    world.cli("exec", "one", "--", "echo", "private-words")
+    ids = {sandbox.name: sandbox.id for sandbox in Sandbox.list()}
+    world.cli("gateway", "stop")
+    log = world.cli("gateway", "logs", "one").stdout
+    assert f"DEBUG [{ids['one']}] sandbox_kernel.gateway.commands.history: Run 1 (exec) ended" in log
+    assert f"[{ids['other']}]" not in log
+    assert "private-words" not in log
+    assert world.gateways() == []

@@ -1,6 +1,7 @@
 """The `run-code` operation, which runs code in a kernel that keeps its variables between calls."""
 
 import asyncio
+import logging
 
 from ...api.kernels import RUN_CODE, CodeResult, RunCode
 from ...errors import SandboxError
@@ -10,7 +11,8 @@ from ..kernels.notebook import Kernels
 from ..kernels.result import ExecutionResult
 from ..relay import GuestKernel
 from . import ops
-from .history import RunHistory
+
+log = logging.getLogger(__name__)
 
 _SUBJECT = "The code"
 
@@ -24,27 +26,25 @@ async def run(call: Call, request: RunCode) -> CodeResult:
     connection = box.connection
     plan = box.plan
     notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.is_ipython)
+    kernels = sandbox.feature(Kernels).code
+    log.debug("Running %s in %s", request.language, "the notebook's kernel" if notebook else "its own kernel")
     if notebook is None:
-        await sandbox.feature(Kernels).code.prepare(connection, plan, is_python)
-    record = sandbox.feature(RunHistory).begin("code", request.code, call.principal.label)
+        await kernels.prepare(connection, plan, is_python)
+    record = ops.begin(call, "code", request.code)
     result = ExecutionResult()
 
     async def work() -> None:
         """Run the code. This is a separate task, since the kernel must become idle even if the caller has gone."""
         try:
             if notebook:
-                await sandbox.feature(Kernels).code.run_in_notebook(
-                    sandbox.relay, notebook, request.code, result, record.stop_requested
-                )
+                await kernels.run_in_notebook(sandbox.relay, notebook, request.code, result, record.stop_requested)
             else:
-                await sandbox.feature(Kernels).code.run(
-                    connection, plan, is_python, request.code, result, record.stop_requested
-                )
+                await kernels.run(connection, plan, is_python, request.code, result, record.stop_requested)
         except SandboxError as error:
             result.fail("KernelDied", error.message)
         if connection.alive:
             stopped = exits.on_request(_SUBJECT) if record.stop_requested.is_set() else None
-            record.end(result.exit_reason or stopped, int(bool(result.error)))
+            record.end(result.exit_reason or stopped, 1 if result.error else 0)
 
     task = connection.tasks.spawn(work())
     task.add_done_callback(lambda _: record.end(connection.exit_reason))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import posixpath
 import re
@@ -20,7 +21,8 @@ from ..box.connection import AgentConnection, Command, probe
 from ..call import Call, argument, pair
 from ..network.network import Network
 from . import git, ops
-from .history import RunHistory
+
+log = logging.getLogger(__name__)
 
 _NOT_FOUND = 127
 _MAX_NAME = 4096
@@ -114,15 +116,14 @@ class GitRunner:
         elif not name and len(matching) == 1:
             name = matching[0]
         self._login_hint = git.how_to_log_in(address, name, matching, self._call.sandbox.identity.name)
+        log.debug("Git logs in with %s; %d secrets match the address", "a secret" if name else "none", len(matching))
         if name:
             self.variables[git.TOKEN_VARIABLE] = vault.placeholders()[name]
         return bool(name)
 
     async def run(self, shown: Sequence[str], argv: Sequence[str], stdin: str = "") -> None:
         """Run a Git command, and raise SandboxError if it fails. `shown` is the words after "git" in the history."""
-        record = self._call.sandbox.feature(RunHistory).begin(
-            "exec", shlex.join(["git", *shown]), self._call.principal.label
-        )
+        record = ops.begin(self._call, "exec", shlex.join(["git", *shown]))
         command = self._command_in(self._folder, argv)
         request = c.Exec(command=list(argv), stdin=stdin)
         result = await ops.run_to_end(self._call, self._connection, command, request, record, self._limit)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections import deque
 from typing import Any
@@ -13,6 +14,8 @@ from ...text import quoted, wellformed
 from ..box.connection import AgentConnection, Process
 from ..box.exits import ExitReason
 from ..sandbox.feature import Feature
+
+log = logging.getLogger(__name__)
 
 MAX_HISTORY = 100
 MAX_JOBS = 64
@@ -60,6 +63,7 @@ class RunRecord:
             run.cause = exit_reason.cause
             run.message = exit_reason.message
         run.state = "lost" if exit_code is None else _STATES.get(run.cause, "killed")
+        log.debug("Run %d (%s) ended: %s", run.id, run.kind, self.details)
         self.ended.set()
         self.add_output(b"")
 
@@ -105,6 +109,7 @@ class RunHistory(Feature):
         record = RunRecord(Run(id=next(self._ids), kind=kind, name=name, command=text, by=by, started=time.time()))
         self.history.append(record)
         self.current.append(record)
+        log.debug("Run %d (%s) started, for %r", record.run.id, kind, by)
         return record
 
     def job(self, reference: str) -> RunRecord:

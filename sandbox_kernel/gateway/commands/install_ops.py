@@ -4,6 +4,7 @@ Once the package manager has started, a failure is a result and not an error, as
 """
 
 import asyncio
+import logging
 import posixpath
 import shlex
 from dataclasses import replace
@@ -19,7 +20,8 @@ from ..images import package_ops
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import ops
-from .history import RunHistory
+
+log = logging.getLogger(__name__)
 
 _FIND_ANY_TOOL = 'for tool; do command -v "$tool" && exit; done'
 
@@ -37,6 +39,7 @@ async def install(call: Call, request: c.Install) -> c.ExecResult:
     names = [argument("list of packages", read, name) for name in request.packages]
     lock = _install_locks.setdefault(call.sandbox, asyncio.Lock())
     if lock.locked():
+        log.debug("An install with %s waits for another install", manager)
         call.progress("Waiting for another install to end.")
     async with lock:
         if is_system:
@@ -51,9 +54,7 @@ async def install(call: Call, request: c.Install) -> c.ExecResult:
         variables = (*network.env_overrides, *network.plan.settings.profile.env)
         if not packages.may_do_without_preset(manager, names, variables):
             await _check_preset(network, f"@{manager}")
-        record = call.sandbox.feature(RunHistory).begin(
-            "exec", shlex.join(["install", manager, *names]), call.principal.label
-        )
+        record = ops.begin(call, "exec", shlex.join(["install", manager, *names]))
         result = await ops.run_to_end(call, connection, command, run, record, limit)
     if result.exit_code == 0:
         call.record("packages-installed", manager=manager, packages=names)

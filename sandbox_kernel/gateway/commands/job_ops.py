@@ -30,11 +30,10 @@ async def start(call: Call, request: c.StartJob) -> c.Run:
     if request.name is not None and argument("name", values.name, request.name).isdigit():
         raise SandboxError("bad_request", "A job's name cannot be a number.", "Put a letter in it.")
     connection, command = await ops.prepare(call, request)
-    job = call.sandbox.feature(RunHistory).begin(
-        "job", ops.as_text(request.command), call.principal.label, request.name
-    )
+    job = ops.begin(call, "job", ops.as_text(request.command), request.name)
     try:
-        process = job.process = await connection.run(replace(command, kill_group=True, says_started=True))
+        process = await connection.run(replace(command, kill_group=True, says_started=True))
+        job.process = process
         await process.started()
     except BaseException:
         if job.process:
@@ -46,7 +45,6 @@ async def start(call: Call, request: c.StartJob) -> c.Run:
         if connection.exit_reason and not job.ended.is_set():
             _log_notice(job, connection.exit_reason.message)
             job.end(connection.exit_reason)
-        log.debug("Job %d ended: %s", job.run.id, job.details)
         call.sandbox.record("job-ended", job=job.run.id, **job.details)
 
     connection.tasks.spawn(_follow(call.sandbox, connection, job, process)).add_done_callback(ended)
@@ -87,6 +85,7 @@ async def kill(call: Call, request: c.Kill) -> c.Run:
     """Send a signal to a job. After TERM or KILL, a job that is still running a few seconds later is killed."""
     job = call.sandbox.feature(RunHistory).job(str(request.job))
     if job.process and not job.ended.is_set():
+        log.debug("Sending %s to job %d", request.signal, job.run.id)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS if request.signal in ("TERM", "KILL") else 0.2):
                 job.signals_sent.add(exits.SIGNALS[request.signal])

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import posixpath
 import re
 import shlex
@@ -26,8 +25,6 @@ from ..call import Call, argument, pair
 from ..sandbox.notices import ABOUT_CODE
 from .history import RunHistory, RunRecord
 
-log = logging.getLogger(__name__)
-
 MAX_OUTPUT = 1 << 20
 """How much of stdout, and of stderr, is kept when they are not streamed."""
 TIMED_OUT = 124
@@ -43,14 +40,8 @@ _SCRIPT = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"
 async def execute(call: Call, request: c.Exec) -> c.ExecResult:
     limit = seconds(request.timeout)
     connection, command = await prepare(call, request)
-    return await run_to_end(
-        call,
-        connection,
-        command,
-        request,
-        call.sandbox.feature(RunHistory).begin("exec", as_text(request.command), call.principal.label),
-        limit,
-    )
+    record = begin(call, "exec", as_text(request.command))
+    return await run_to_end(call, connection, command, request, record, limit)
 
 
 async def shell(call: Call, request: c.Shell) -> c.ExecResult:
@@ -64,12 +55,9 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     env = {**request.env, "TERM": request.term}
     run = c.Exec(command=words, cwd=request.cwd, env=env, stream=True, live_input=True)
     connection, command = await prepare(call, run)
-    record = call.sandbox.feature(RunHistory).begin(
-        "shell", shlex.join(request.command) or "shell", call.principal.label
-    )
-    return await run_to_end(
-        call, connection, replace(command, terminal=(request.rows, request.columns)), run, record, None
-    )
+    command = replace(command, terminal=(request.rows, request.columns))
+    record = begin(call, "shell", shlex.join(request.command) or "shell")
+    return await run_to_end(call, connection, command, run, record, None)
 
 
 async def terminate(call: Call, request: m.Addressed) -> c.Runs:
@@ -96,12 +84,15 @@ async def prepare(call: Call, request: c.StartCommand) -> tuple[AgentConnection,
     env = argument("env", values.environment, request.env)
     box = await call.sandbox.ensure_running(call.progress)
     await call.sandbox.before_command(box)
-    connection = box.connection
     plan = box.plan
     cwd = posixpath.join(plan.workspace.cwd, expand_home(request.cwd or ""))
-    return connection, Command(
-        argv, cwd, {**plan.env, "PWD": posixpath.normpath(cwd)}, plan.path, own_env=env, preferred=preferred
-    )
+    base_env = {**plan.env, "PWD": posixpath.normpath(cwd)}
+    return box.connection, Command(argv, cwd, base_env, plan.path, own_env=env, preferred=preferred)
+
+
+def begin(call: Call, kind: str, text: str, name: str | None = None) -> RunRecord:
+    """Add a run to the history of the call's sandbox, under the caller's name."""
+    return call.sandbox.feature(RunHistory).begin(kind, text, call.principal.label, name)
 
 
 @contextlib.contextmanager
@@ -205,7 +196,6 @@ async def run_to_end(
                 record.end(exits.on_request(SUBJECT), status_of(-signal.SIGKILL))
             record.end(connection.exit_reason)
             call.sandbox.touch()
-            log.debug("Command %d ended: %s", record.run.id, record.details)
             call.record("command-run", command=record.run.command, **record.details)
     return c.ExecResult(
         stdout=buffers[records.STDOUT].text(),

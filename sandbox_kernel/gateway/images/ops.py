@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import secrets
 from collections.abc import AsyncIterator
 
@@ -33,6 +34,8 @@ from . import commit
 from .build import Build, reads_context
 from .context import BuildContext, read_recipe
 from .image_store import ImageMetadata, ImageStore, StoredImage, is_same_name, new_name
+
+log = logging.getLogger(__name__)
 
 
 async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
@@ -129,7 +132,8 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
     ports = [argument("port", commit.port, text) for text in request.port]
     env = argument("env", values.environment, request.env)
     argument("command", _check_command, request.command)
-    if (plan := sandbox.require_plan()).settings.profile.image == HOST_IMAGE:
+    plan = sandbox.require_plan()
+    if plan.settings.profile.image == HOST_IMAGE:
         raise SandboxError(
             "needs_image",
             'This sandbox runs on image = "host", which is your own machine\'s programs and cannot go into an image.',
@@ -174,6 +178,7 @@ async def _save_as(
     files: TarMembers | None,
 ) -> StoredImage:
     """Save a draft under its name, and remove the image that it replaces if nothing uses that."""
+    log.debug("Saving the %s image %s", metadata.kind, metadata.name)
     try:
         await to_thread_uncancellable(store.prepare_replacement, metadata.name)
         return StoredImage(await drafts.save(base, metadata.name, store.labels(metadata), config, files), metadata)

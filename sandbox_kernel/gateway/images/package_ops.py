@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import shlex
 from collections.abc import Sequence
 from weakref import WeakSet
@@ -17,7 +18,6 @@ from ...wire import records
 from ..box.connection import Command, probe
 from ..call import Call
 from ..commands import ops
-from ..commands.history import RunHistory
 from ..gateway import Gateway
 from ..kernels import namespace
 from ..kernels.notebook import Kernels
@@ -27,9 +27,12 @@ from . import build_network
 from .image_store import ImageStore
 from .system_packages import DerivedImageBuild
 
+log = logging.getLogger(__name__)
+
 _AFTER_CELL = "The sandbox moves to an image with them when this cell or command ends. All that runs then ends too."
 
 _awaiting_release: WeakSet[Sandbox] = WeakSet()
+"""The sandboxes for which a task already waits, to remove their derived images once they are destroyed."""
 
 
 def check(call: Call, manager: str) -> None:
@@ -80,7 +83,9 @@ async def install(call: Call, request: c.Install, names: Sequence[str]) -> c.Exe
             loads_namespace=has_variables,
             afterwards=(record_install,),
         )
-        if is_pending := await call.replace_box(change):
+        log.debug("System packages are installed. Moving to the image %s", build.name)
+        is_pending = await call.replace_box(change)
+        if is_pending:
             result.notices.append(_AFTER_CELL)
             call.progress(f"[sandbox] {_AFTER_CELL}")
         if sandbox not in _awaiting_release:
@@ -103,9 +108,7 @@ async def _install_in_builder(
         command = Command(argv, "/", {"HOME": "/root", "LANG": "C.UTF-8"}, environment.SYSTEM_PATH, kill_group=True)
         if (await probe(builder, command.with_argv(["/bin/sh", "-c", 'command -v "$0"', *manager.tools]))).exit_code:
             raise SandboxError("no_tool", f"The image has no {manager.tools[0]}.", manager.how_to_get)
-        record = call.sandbox.feature(RunHistory).begin(
-            "exec", shlex.join(["install", request.manager, *names]), call.principal.label
-        )
+        record = ops.begin(call, "exec", shlex.join(["install", request.manager, *names]))
         run = c.Exec(command=argv, stream=request.stream)
         limit = ops.seconds(request.timeout)
         work = ops.run_to_end(call, builder, command, run, record, limit)

@@ -5,6 +5,7 @@ names. The builder has the sandbox's network, runtime and limits, and none of it
 """
 
 import contextlib
+import logging
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -23,6 +24,8 @@ from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from . import build_network
 from .image_store import DERIVED, ImageMetadata, ImageStore
+
+log = logging.getLogger(__name__)
 
 MAX_INSTALLS = 32
 """The most installs on top of one another. Each adds an image layer, and Docker allows about 125."""
@@ -85,7 +88,9 @@ class DerivedImageBuild:
             async with start_timeout(plan):
                 greeting = host.agent_bundle, agent_bundle.READY
                 box = await host.engines.boot(self.store.images.engine, spec, box_context, greeting, progress)
-                stack.push_async_callback((connection := AgentConnection(box, accept, own.limits)).stop)
+                connection = AgentConnection(box, accept, own.limits)
+                stack.push_async_callback(connection.stop)
+                log.debug("Started a builder box for the image %s", self.name)
                 await connection.ask("build", {})
             sender = GuestConfigSender(connection)
             await sender.send(
