@@ -71,7 +71,7 @@ def test_a_reading_that_hangs_has_everybody_look_for_themselves(monkeypatch):
 
 
 def test_a_quiet_box_rests_until_it_has_run(monkeypatch):
-    monkeypatch.setattr(connection, "_DELAY", 0)
+    monkeypatch.setattr(connection, "_WAKE_DELAY", 0)
 
     async def main():
         own = connection.BoxActivity()

@@ -61,7 +61,7 @@ class Layer:
     digests: DigestCache = field(default_factory=dict)
     """The digests of the files as they were last saved."""
     last_manifest: str | None = None
-    """The digest of the layer's latest manifest. While the store has that, it has every file in `seen`."""
+    """The digest of the layer's latest manifest. While the store has that, it has every file in `digests`."""
 
     @property
     def is_kept(self) -> bool:
@@ -191,7 +191,7 @@ class LayerStore:
         return layer
 
     def adopt(self, layer: Layer, since: float | None) -> bool:
-        """Make a layer from `successor` the current one.
+        """Make a layer from `create_replacement` the current one.
 
         Return False if its volume was left unchanged, because another sandbox is using it or has used it after `since`.
         """
@@ -368,9 +368,8 @@ class LayerStore:
         layer = self._private_layer(base)
         use = self.use(str(layer.folder), True)
         layer.remote_volume = self.snapshot_store.volumes.attach_kept(self.owner, name, folder, use)
-        layer.is_sent = (
-            self.snapshot_store.catalog.carried_by(layer.remote_volume) is not None
-        )  # the kept snapshot includes `base`
+        # If the volume has a snapshot already, that includes `base`.
+        layer.is_sent = self.snapshot_store.catalog.carried_by(layer.remote_volume) is not None
         return layer
 
     def _in_volume(self, volume: VolumeRecord) -> Layer:

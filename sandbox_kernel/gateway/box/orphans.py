@@ -1,9 +1,10 @@
-"""Removing what dead gateways left, and nothing of a live one's."""
+"""Removing what dead gateways have left behind. Nothing that belongs to a live gateway is touched."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
+import logging
 from pathlib import Path
 
 from ...api.paths import RuntimePaths, is_listening, is_locked
@@ -18,95 +19,103 @@ from ...store.snapshots.store import SnapshotStore
 from ...store.store import Store
 from ...store.write_history import GuestWriteHistory
 
+log = logging.getLogger(__name__)
+
 _RETRY_SECONDS = 3
-_TURNS_PER_SWEEP = 20
+_RETRIES_PER_SWEEP = 20
 
 
-async def sweep(places: RuntimePaths, engines: EngineRegistry) -> None:
-    """What the janitor runs once its gateway has gone."""
-    if places.runtime.is_dir():
-        await sweep_sockets(places)
-        await sweep_sandboxes(places, Store(places), engines)
+async def sweep(paths: RuntimePaths, engines: EngineRegistry) -> None:
+    """Remove everything that dead gateways have left. The janitor runs this once its gateway has gone."""
+    if paths.runtime.is_dir():
+        await sweep_sockets(paths)
+        await sweep_sandboxes(paths, Store(paths), engines)
 
 
-async def sweep_sockets(places: RuntimePaths) -> None:
-    """The quick part. A gateway finishes it before serving, since a kernel may want its old socket names back."""
-    async with places.locked():
-        for path in places.gateway_sockets():
+async def sweep_sockets(paths: RuntimePaths) -> None:
+    """Remove dead gateways' sockets and locks.
+
+    This is quick. A gateway does it before serving, since a kernel may want its old socket names back.
+    """
+    async with paths.locked():
+        for path in paths.gateway_sockets():
             if not is_listening(path):
                 path.unlink(missing_ok=True)
-        for alias in places.runtime.glob("k-*"):
+        for symlink in paths.runtime.glob("k-*"):
             with contextlib.suppress(FileNotFoundError):
-                if not places.is_alive(_gateway_of(alias.readlink().parent)):
-                    alias.unlink()
-        for lock in places.gateway_locks():
+                if not paths.is_alive(_gateway_of(symlink.readlink().parent)):
+                    symlink.unlink()
+        for lock in paths.gateway_locks():
             with contextlib.suppress(OSError):
                 if not is_locked(lock):
                     lock.unlink()
 
 
-async def sweep_sandboxes(places: RuntimePaths, store: Store, engines: EngineRegistry) -> None:
-    async with places.locked():
-        dead = [folder for folder in places.runtime.glob("g-*") if not places.is_alive(_gateway_of(folder))]
+async def sweep_sandboxes(paths: RuntimePaths, store: Store, engines: EngineRegistry) -> None:
+    """Remove dead gateways' boxes, files and records, and recover the restores that they left unfinished."""
+    async with paths.locked():
+        dead = [folder for folder in paths.runtime.glob("g-*") if not paths.is_alive(_gateway_of(folder))]
     for folder in dead:
+        log.debug("Removing the boxes of the dead gateway %s", _gateway_of(folder))
         if await asyncio.to_thread(engines.sweep, _gateway_of(folder), folder):
             await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
-    snapshot_store = SnapshotStore(places.state)
+    snapshot_store = SnapshotStore(paths.state)
     with contextlib.suppress(SandboxError):
-        at_place = functools.partial(snapshot_store.catalog.volumes, "place = ?")
-        await asyncio.to_thread(transaction.recover, places.state, GuestWriteHistory(store), at_place)
+        volumes_at = functools.partial(snapshot_store.catalog.volumes, "place = ?")
+        await asyncio.to_thread(transaction.recover, paths.state, GuestWriteHistory(store), volumes_at)
     with contextlib.suppress(SandboxError):
         for sandbox, gateway in (await asyncio.to_thread(store.sandboxes_here)).items():
-            if not places.is_alive(gateway):
-                await asyncio.to_thread(_forget_orphan, places, store, snapshot_store, sandbox)
-        await asyncio.to_thread(_sweep_other_sites, places, store, snapshot_store)
+            if not paths.is_alive(gateway):
+                await asyncio.to_thread(_forget_orphan, paths, store, snapshot_store, sandbox)
+        await asyncio.to_thread(_sweep_other_sites, paths, store, snapshot_store)
         await asyncio.to_thread(snapshot_store.collect_garbage)
 
 
-async def maintain_stores(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
+async def maintain_stores(paths: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
     """Back the databases up. Then, until cancelled, finish the removals that could not be done at once."""
-    await asyncio.to_thread(reserve_space, places.state)
-    await asyncio.to_thread(back_up_all, places)
-    for turn in itertools.count(1):
+    await asyncio.to_thread(reserve_space, paths.state)
+    await asyncio.to_thread(back_up_all, paths)
+    for attempt in itertools.count(1):
         await asyncio.sleep(_RETRY_SECONDS)
-        if turn % _TURNS_PER_SWEEP == 0:
+        if attempt % _RETRIES_PER_SWEEP == 0:
             with contextlib.suppress(SandboxError, OSError):
-                await asyncio.to_thread(_sweep_other_sites, places, store, snapshot_store)
+                await asyncio.to_thread(_sweep_other_sites, paths, store, snapshot_store)
         for sandbox in list(store.unremoved):
             with contextlib.suppress(SandboxError):
-                await asyncio.to_thread(delete_sandbox_state, places, store, snapshot_store, sandbox)
+                await asyncio.to_thread(delete_sandbox_state, paths, store, snapshot_store, sandbox)
 
 
-def _sweep_other_sites(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
-    for lock in places.abandoned_locks():
+def _sweep_other_sites(paths: RuntimePaths, store: Store, snapshot_store: SnapshotStore) -> None:
+    """Forget the sandboxes of dead gateways that used this state folder from another machine or runtime folder."""
+    for lock in paths.abandoned_locks():
         for sandbox in store.sandboxes_of(lock.name.partition("-")[2]):
-            _forget_orphan(places, store, snapshot_store, sandbox)
+            _forget_orphan(paths, store, snapshot_store, sandbox)
         lock.unlink(missing_ok=True)
 
 
-def _forget_orphan(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
+def _forget_orphan(paths: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
     """Forget a sandbox whose gateway has died."""
     with contextlib.suppress(SandboxError):  # its name must be freed even so
-        History(places).close_orphan(sandbox)
-    delete_sandbox_state(places, store, snapshot_store, sandbox)
+        History(paths).close_orphan(sandbox)
+    delete_sandbox_state(paths, store, snapshot_store, sandbox)
 
 
 def _gateway_of(folder: Path) -> str:
     return folder.name.removeprefix("g-")
 
 
-def own_folder(places: RuntimePaths, sandbox: str) -> Path:
-    """For its layers, and a workspace that ends with it."""
-    return places.state / "layers" / sandbox
+def own_folder(paths: RuntimePaths, sandbox: str) -> Path:
+    """Return the folder for a sandbox's private layers, and for a workspace that ends with the sandbox."""
+    return paths.state / "layers" / sandbox
 
 
-def delete_sandbox_state(places: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
+def delete_sandbox_state(paths: RuntimePaths, store: Store, snapshot_store: SnapshotStore, sandbox: str) -> None:
     """Remove an ended sandbox's files and records. Blocks.
 
     If this raises SandboxError, `maintain_stores` tries again later.
     """
-    remove_tree(own_folder(places, sandbox))
+    remove_tree(own_folder(paths, sandbox))
     try:
         snapshot_store.release(sandbox)
         store.remove_sandbox(sandbox)  # last, since a sweep finds a dead gateway's sandboxes by this record

@@ -41,7 +41,7 @@ class CodeKernels:
         """`resume_env` returns the environment for a new Python kernel. `take_warm` returns a warm kernel, if any."""
         self._resume_env = resume_env
         self._take_warm = take_warm
-        self.on_end: Callable[[ExitReason], None] = lambda ending: None
+        self.on_end: Callable[[ExitReason], None] = lambda reason: None
         """Called for each kernel that ends by itself while its box keeps running."""
         self._kernels: dict[bool, KernelProcess] = {}
         """Keyed by `is_python`, as the next two are."""
@@ -135,9 +135,9 @@ class CodeKernels:
         if process := self._kernels.get(is_python):
             if process.connection is connection and not process.exited.done():
                 return process
-            ending = process.exit_reason or process.connection.exit_reason
-            if ending and not ending.was_asked_for:
-                self._unreported_exits[is_python] = ending
+            reason = process.exit_reason or process.connection.exit_reason
+            if reason and not reason.was_asked_for:
+                self._unreported_exits[is_python] = reason
             del self._kernels[is_python]
         kind = python_kernel() if is_python else _DENO_KERNEL
         plan = replace(plan, kernel=kind)

@@ -1,4 +1,4 @@
-"""Running the kernel that Jupyter asked for."""
+"""The operations that run, signal and warm up the kernel that Jupyter asks for."""
 
 import asyncio
 import signal
@@ -30,18 +30,21 @@ async def run(call: Call, request: RunKernel) -> KernelExit:
 
 
 async def keep_warm(call: Call, request: KeepWarm) -> m.Nothing:
-    """An engine that must know the folder gets the one that was used last."""
+    """Keep warm boxes for a profile until the caller leaves.
+
+    An engine that must know the workspace in advance gets the folder that was used last.
+    """
     folder = await asyncio.to_thread(call.gateway.write_history.latest_within, request.root)
-    like = CreateSandbox(
+    template = CreateSandbox(
         caller=request.caller, profile=request.profile, program=request.program, workspace=folder, kernel_id="any"
     )
-    with call.gateway.pool.holding(like):
+    with call.gateway.pool.holding(template):
         await call.gateway.stopping.wait()
     return m.Nothing()
 
 
 async def send_signal(call: Call, request: SignalKernel) -> m.Nothing:
-    """Does nothing if no kernel is up. A kill takes effect even if the guest's agent ignores it."""
+    """Send a signal to the notebook's kernel, if there is one. A kill works even if the guest agent ignores it."""
     kernel = await call.sandbox.relay.expected_kernel()
     if kernel and (kernel.ready.is_set() or request.signal != signal.SIGINT):
         call.sandbox.feature(Checkpoints).interrupted.set()

@@ -87,12 +87,12 @@ class KernelProcess:
             self._output.add(f"\n{error.message}".encode())
             self.kernel.exit_reason = self.connection.exit_reason
             return -signal.SIGKILL
-        ending = exits.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
+        reason = exits.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
         limit = self.connection.limits.memory
-        if ending.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
-            ending = exits.out_of_memory(_SUBJECT, limit, is_ceiling=True)
-        log.debug("A kernel exited with status %d (%s)", code, ending.cause)
-        self.kernel.exit_reason = ending
+        if reason.cause == "memory" and self.plan.settings.limit_ceilings.get("memory") == limit:
+            reason = exits.out_of_memory(_SUBJECT, limit, is_ceiling=True)
+        log.debug("A kernel exited with status %d (%s)", code, reason.cause)
+        self.kernel.exit_reason = reason
         return code
 
     async def _connect(self) -> None:

@@ -1,7 +1,8 @@
-"""What the guest has asked for, and the connections that wait for the answer."""
+"""The guest's requests for network access, and the connections that wait for an answer."""
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from ...policy.hosts import Endpoint
 from ...policy.rules import Rule, RuleEntry
 from ...text import quoted
 
+log = logging.getLogger(__name__)
+
 MAX_WAITING = 20
 LIFETIME = 3600
-"""Of a request, and of a grant for one connection that has not been used."""
+"""Seconds after which a request, or an unused grant for one connection, expires."""
 
 
 @dataclass
@@ -21,14 +24,17 @@ class AccessRequest:
     reason: str
     expires: float
     held: int = 0
+    """How many connections wait for the answer."""
     is_granted_once: bool = False
     answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AccessRequests:
+    """One sandbox's waiting requests, its grants for a single connection, and the rules that were rejected."""
+
     def __init__(self) -> None:
         self._waiting: dict[RuleEntry, AccessRequest] = {}
-        self._tickets: dict[Rule, float] = {}
+        self._single_grants: dict[Rule, float] = {}
         self._rejected: set[RuleEntry] = set()
 
     @property
@@ -38,14 +44,14 @@ class AccessRequests:
 
     @property
     def single_grants(self) -> list[Rule]:
-        """Each is good for one connection."""
-        return [rule for rule, expires in self._tickets.items() if expires > time.time()]
+        """The rules that are each granted for one connection."""
+        return [rule for rule, expires in self._single_grants.items() if expires > time.time()]
 
     def is_rejected(self, entry: RuleEntry) -> bool:
         return entry in self._rejected or (isinstance(entry, Rule) and Rule(entry.target) in self._rejected)
 
     def add(self, entry: RuleEntry, reason: str) -> AccessRequest:
-        """One that is there already is left as it is, so that it cannot change under the user's eyes."""
+        """Add a request. An existing one is left as it is, so that it cannot change while the user reads it."""
         if self.is_rejected(entry):
             raise SandboxError(
                 "rejected", f"The request for {entry} was turned down.", "Only the user can allow it now."
@@ -64,7 +70,7 @@ class AccessRequests:
         return self._waiting[entry]
 
     async def hold(self, request: AccessRequest, seconds: float) -> bool:
-        """Whether it was granted once. A lasting grant shows in the policy instead."""
+        """Wait for the answer. Return True if it was granted once. A lasting grant shows in the policy instead."""
         request.held += 1
         try:
             with contextlib.suppress(TimeoutError):
@@ -74,25 +80,27 @@ class AccessRequests:
         return request.is_granted_once
 
     def grant_once(self, rule: Rule) -> None:
-        """For the connections that are held, or else for the next one."""
+        """Allow the connections that wait for this rule, or else the next one."""
         request = self.find(rule)
         request.is_granted_once = True
         if not request.held:
-            self._tickets[rule] = time.time() + LIFETIME
+            self._single_grants[rule] = time.time() + LIFETIME
         self._waiting.pop(rule).answered.set()
 
     def reject(self, entry: RuleEntry) -> None:
-        """Turn a rule down for good, and let go of any connections that wait for it."""
+        """Reject a rule for good, and release any connections that wait for it."""
         if request := self._waiting.pop(entry, None):
             request.answered.set()
         self._rejected.add(entry)
 
     def use_single_grant(self, endpoint: Endpoint) -> bool:
+        """Use up a single grant that allows this endpoint. Return True if there was one."""
         rule = next((rule for rule in self.single_grants if rule.allows(endpoint)), None)
-        return rule is not None and bool(self._tickets.pop(rule))
+        return rule is not None and bool(self._single_grants.pop(rule))
 
     def drop_decided(self, is_decided: Callable[[RuleEntry], bool]) -> None:
-        """Drop those that the rules now answer, one way or the other."""
+        """Drop the requests and single grants that the rules now allow or forbid."""
         for entry in list(filter(is_decided, self._waiting)):
+            log.debug("The rules now decide the request for %r", str(entry))
             self._waiting.pop(entry).answered.set()
-        self._tickets = {rule: expires for rule, expires in self._tickets.items() if not is_decided(rule)}
+        self._single_grants = {rule: expires for rule, expires in self._single_grants.items() if not is_decided(rule)}

@@ -1,4 +1,4 @@
-"""The channels that a guest has open to the network, and closing those whose client has gone.
+"""A guest's outgoing connections: the channels that it has open, and the route by which they leave.
 
 A client that has gone looks just like one that has finished sending and waits for the reply. So a half-closed channel
 is closed only after it has been quiet for a while, or when its place is needed.
@@ -93,7 +93,10 @@ class EgressChannels:
 
 
 class EgressRoute(Dialer):
-    """Dials from this machine, or through `box` if `is_remote` is set."""
+    """Dials from this machine, or through the shared gateway that runs `box` if `is_remote` is set.
+
+    A shared gateway checks each connection again by its own rules, and adds the administrator's secrets.
+    """
 
     is_remote = False
     box: RemoteBox | None = None

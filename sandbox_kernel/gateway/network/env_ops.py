@@ -1,4 +1,4 @@
-"""Variables that last for a sandbox's life."""
+"""The `env` operations: environment variables that last for a sandbox's life."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from ..call import Call, argument, pair
 from .network import Network
 
 MAX_BYTES = 120 * 1024
-"""Of all together, which is less than Linux allows for one."""
+"""The limit on all the variables together. It is below Linux's limit on one variable."""
 
 
 async def set_some(call: Call, request: c.SetVariables) -> c.Environment:

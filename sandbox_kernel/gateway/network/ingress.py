@@ -55,7 +55,7 @@ class Ingress:
     async def connect(self, endpoint: Endpoint) -> Duplex:
         """Connect for a peer link, and wait briefly for a server to listen. Raise Unreachable."""
         if self.is_egress_port(endpoint.port):
-            raise Unreachable(f"{endpoint} is that sandbox's own way out, which no link leads to")
+            raise Unreachable(f"{endpoint} is that sandbox's own way out, which no peer link may reach")
         if not (self.connection and self.connection.alive):
             raise Unreachable(f"{endpoint} could not be reached: that sandbox is not running")
         if len(self._open) >= MAX_CONNECTIONS:

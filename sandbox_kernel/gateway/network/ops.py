@@ -1,4 +1,4 @@
-"""Showing and changing a running sandbox's network rules."""
+"""The operations that show and change a sandbox's network rules, and that read its connection log."""
 
 import asyncio
 import os
@@ -49,14 +49,15 @@ from .network import Network
 
 
 async def read(call: Call, request: n.ReadLog) -> n.NetLog:
-    return n.NetLog(await _entries(call, request, request.limit))
+    return n.NetLog(await _read_log(call, request, request.limit))
 
 
 async def suggest(call: Call, request: m.HistoricalRequest) -> n.Suggestion:
-    return await asyncio.to_thread(suggest_rules, await _entries(call, request, MAX_ROWS))
+    return await asyncio.to_thread(suggest_rules, await _read_log(call, request, MAX_ROWS))
 
 
-async def _entries(call: Call, request: m.HistoricalRequest, limit: int) -> list[n.LogEntry]:
+async def _read_log(call: Call, request: m.HistoricalRequest, limit: int) -> list[n.LogEntry]:
+    """Read the log of the addressed sandbox, of an ended sandbox with that name, or of a folder."""
     log = call.gateway.net_log
     if sandbox := call.addressed:
         async with sandbox.long_reads:
@@ -80,14 +81,15 @@ async def status(call: Call, request: m.Addressed) -> n.NetStatus:
 
 
 async def allow(call: Call, request: n.AllowRules) -> n.NetChange:
+    """Allow rules for this sandbox, or for every sandbox of its folder."""
     network = await call.network()
     entries = await read_entries(network, request.rules)
     of_presets = [Rule(rule.target) for rule in network.rules.expand(entries) if rule.preset]
     no_longer_revoked = [*entries, *map(parse_denial, request.rules), *of_presets]
-    if asked := await _check(call, network, entries, network.rule_overrides.restoring(no_longer_revoked), ""):
+    if asked := await _check_ceiling(call, network, entries, network.rule_overrides.restoring(no_longer_revoked), ""):
         raise SandboxError("above_ceiling", *asked)
     if request.scope == "folder":
-        await _remember(call, entries, keep=True)
+        await _save_grants(call, entries, keep=True)
     restored = network.rule_overrides.restoring(no_longer_revoked)
     await network.update_rules(restored if request.scope == "folder" else argument("rule", restored.granting, entries))
     _record(call, "allowed", entries)
@@ -97,22 +99,26 @@ async def allow(call: Call, request: n.AllowRules) -> n.NetChange:
 
 
 async def revoke(call: Call, request: n.ChangeRules) -> n.NetChange:
+    """Take rules away from this sandbox. A guest may do this too."""
     network = await call.network()
     entries = await read_entries(network, request.rules, parse_denial)
-    most, policy = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES, network.gate.policy
-    rule_overrides = argument("rule", partial(network.rule_overrides.revoking, most=most), entries)
+    limit = MAX_BY_A_GUEST if call.principal.sandbox else MAX_ENTRIES
+    policy = network.gate.policy
+    overrides = argument("rule", partial(network.rule_overrides.revoking, most=limit), entries)
     policy = replace(policy, allow=[*policy.allow, *map(rule_for, policy.linked)])
-    idle = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
-    closed = await network.update_rules(rule_overrides)
+    unused = [entry for entry in entries if not any(map(policy.overlaps, network.rules.expand([entry])))]
+    closed = await network.update_rules(overrides)
     _record(call, "revoked", entries)
-    return n.NetChange(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in idle])
+    return n.NetChange(describe(call, network), closed, [f"{entry} was not allowed before either." for entry in unused])
 
 
 async def deny(call: Call, request: n.ChangeRules) -> n.NetChange:
-    changed, network = await revoke(call, request), await call.network()
+    """Revoke rules, and also remove the folder's grants for them."""
+    changed = await revoke(call, request)
+    network = await call.network()
     denied = await read_entries(network, request.rules, parse_denial)
     granted = [grant for grant in network.rules.for_folder if _is_covered(grant, denied)]
-    await _remember(call, [*denied, *granted], keep=False)
+    await _save_grants(call, [*denied, *granted], keep=False)
     notes = [
         f"{entry} is in the settings, so later sandboxes get it again. Take it out of allow_net to stop that."
         for entry in network.rules.settings.profile.allow_net
@@ -122,6 +128,7 @@ async def deny(call: Call, request: n.ChangeRules) -> n.NetChange:
 
 
 async def lock(call: Call, request: m.Addressed) -> n.NetChange:
+    """Turn this sandbox's network off for good."""
     network = await call.network()
     closed = await network.update_rules(replace(network.rule_overrides, locked=True))
     _record(call, "locked", [])
@@ -129,17 +136,20 @@ async def lock(call: Call, request: m.Addressed) -> n.NetChange:
         "framed": ["Outputs with scripts are held back from now on, since the browser could carry data out for them."],
         "trusted": ['With outputs = "trusted", an output can still send data out through your browser.'],
     }
-    doors = [
+    port_notes = [
         f"Port {exposed.port} stays exposed to this machine's programs, until `unexpose`."
         for exposed in call.sandbox.feature(PortForwards).described()
     ]
-    return n.NetChange(describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []) + doors)
+    return n.NetChange(
+        describe(call, network), closed, notes.get(network.plan.settings.profile.outputs, []) + port_notes
+    )
 
 
 async def ask(call: Call, request: n.RequestAccess) -> n.NetChange:
+    """File a request for a rule, for the user to grant or reject."""
     network = await call.network()
     (entry,) = await read_entries(network, [request.rule])
-    if asked := await _check(call, network, [entry], network.rule_overrides, printable(request.reason, 200)):
+    if asked := await _check_ceiling(call, network, [entry], network.rule_overrides, printable(request.reason, 200)):
         return n.NetChange(describe(call, network), 0, [" ".join(asked)])
     if network.is_decided(entry):
         return n.NetChange(describe(call, network), 0, [f"{entry} is allowed already."])
@@ -149,7 +159,8 @@ async def ask(call: Call, request: n.RequestAccess) -> n.NetChange:
 
 
 async def grant(call: Call, request: n.GrantAccess) -> n.NetChange:
-    network, entry = await call.network(), argument("rule", parse_entry, request.rule)
+    network = await call.network()
+    entry = argument("rule", parse_entry, request.rule)
     network.requests.find(entry)
     if request.scope != "once":
         return await allow(call, n.AllowRules(rules=[request.rule], scope=request.scope))
@@ -171,7 +182,9 @@ async def reject(call: Call, request: n.RejectAccess) -> n.NetChange:
 
 
 async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
-    store, folder = call.gateway.store, await asyncio.to_thread(os.path.realpath, request.folder)
+    """List a folder's grants, after removing those in `request.remove`."""
+    store = call.gateway.store
+    folder = await asyncio.to_thread(os.path.realpath, request.folder)
     entries = [argument("rule", parse_entry, text) for text in request.remove]
     found = await asyncio.to_thread(saved_policy.all_grants, store, folder)
     for entry in entries:
@@ -181,12 +194,12 @@ async def grants(call: Call, request: n.ChangeGrants) -> n.Grants:
     if entries:
         for profile in {profile for profile, _ in found}:
             await asyncio.to_thread(saved_policy.change_grants, store, folder, profile, entries, False)
-        await _follow_grants(call, folder)
+        await _apply_grants(call, folder)
     return n.Grants(folder, [n.FolderGrant(*row) for row in found if row[1] not in map(str, entries)])
 
 
 def refuse_beyond_ceiling(network: Network) -> None:
-    """Refuse a new sandbox whose caller asked for a rule that a ceiling leaves nothing of."""
+    """Refuse a new sandbox whose caller asked for a rule that is wholly outside a ceiling."""
     settings = network.rules.settings
     asked = settings.profile.allow_net if settings.origins.get("allow_net") == REQUEST else ()
     for entry in network.rules.beyond_ceiling(asked):
@@ -197,13 +210,14 @@ def refuse_beyond_ceiling(network: Network) -> None:
 
 
 def _is_covered(entry: RuleEntry, denied: Sequence[RuleEntry]) -> bool:
-    """Say whether an allowing rule is one of the denied ones, or names one port of a host that is."""
+    """Return True if an allowing rule is one of the denied rules, or names one port of a denied host."""
     return entry in denied or (isinstance(entry, Rule) and Rule(entry.target) in denied)
 
 
 async def read_entries(
     network: Network, written: Sequence[str], parse: Callable[[str], RuleEntry] = parse_entry
 ) -> list[RuleEntry]:
+    """Parse rules, and load any presets that they name."""
     entries = [argument("rule", parse, text) for text in written]
     if any(isinstance(entry, str) and entry not in network.rules.presets for entry in entries):
         await network.reload(entries)
@@ -214,15 +228,19 @@ def _record(call: Call, change: str, entries: Sequence[RuleEntry]) -> None:
     call.record("rules-changed", change=change, rules=list(map(str, entries)))
 
 
-async def _check(
-    call: Call, network: Network, entries: Sequence[RuleEntry], rule_overrides: RuleOverrides, reason: str
+async def _check_ceiling(
+    call: Call, network: Network, entries: Sequence[RuleEntry], overrides: RuleOverrides, reason: str
 ) -> tuple[str, str] | None:
-    """Refuses a rule that would have no effect, unless it has gone to administrators: then it returns what to say."""
-    policy = replace(network.gate.policy, revoked=network.rules.expand(rule_overrides.revoked))
+    """Raise SandboxError for a rule that would have no effect.
+
+    If the rule has been sent to a shared gateway's administrators instead, return a message and a hint that say so.
+    """
+    policy = replace(network.gate.policy, revoked=network.rules.expand(overrides.revoked))
     for entry in entries:
         denials = [policy.check_widening(rule) for rule in network.rules.expand([entry])]
         if denials and all(denials) and (denial := denials[0]):
-            settings, variables = network.rules.settings, network.plan.engine_variables
+            settings = network.rules.settings
+            variables = network.plan.engine_variables
             if denial.reason == "above_ceiling" and await asyncio.to_thread(
                 request_rule, settings, variables, str(entry), f"{call.principal.label}: {reason}".removesuffix(": ")
             ):
@@ -232,17 +250,17 @@ async def _check(
     return None
 
 
-async def _remember(call: Call, entries: Sequence[RuleEntry], keep: bool) -> None:
+async def _save_grants(call: Call, entries: Sequence[RuleEntry], keep: bool) -> None:
     plan = call.sandbox.feature(Network).plan
     source = plan.network_source
     if keep and plan.workspace.path.startswith(f"{plan.folders.scratch}/"):
         raise SandboxError("bad_request", "This sandbox has no folder.", "Allow it for the sandbox instead.")
     await asyncio.to_thread(saved_policy.change_grants, source.store, source.folder, source.profile, entries, keep)
-    await _follow_grants(call, source.folder)
+    await _apply_grants(call, source.folder)
 
 
-async def _follow_grants(call: Call, folder: str) -> None:
-    """The folder's sandboxes on this gateway do so at once."""
+async def _apply_grants(call: Call, folder: str) -> None:
+    """Apply a folder's changed grants at once to its sandboxes on this gateway."""
     for network in [
         sandbox.feature(Network) for sandbox in call.gateway.sandboxes.values() if sandbox.feature(Network).is_planned
     ]:
@@ -260,18 +278,20 @@ def describe(call: Call, network: Network) -> n.NetStatus:
     def texts(entries: Sequence[RuleEntry]) -> list[str]:
         return list(map(str, entries))
 
-    rules, rule_overrides, settings = network.rules, network.rule_overrides, network.rules.settings
+    rules = network.rules
+    overrides = network.rule_overrides
+    settings = rules.settings
     connections = Counter(str(connection.endpoint) for connection in network.gate.connections)
     blocked = network.blocked
     undecided = [*network.requests.waiting, *blocked]
     return n.NetStatus(
         sandbox=network.gate.policy.sandbox,
-        locked=rule_overrides.locked,
+        locked=overrides.locked,
         on_deny=settings.profile.on_deny,
         allowed=texts(settings.profile.allow_net),
-        presets={name: texts(rules.expand([name])) for name in rules.allowed(rule_overrides) if isinstance(name, str)},
+        presets={name: texts(rules.expand([name])) for name in rules.allowed(overrides) if isinstance(name, str)},
         granted_for_folder=texts(rules.for_folder),
-        granted=texts(rule_overrides.granted),
+        granted=texts(overrides.granted),
         granted_once=texts(network.requests.single_grants),
         for_secrets=texts(network.hosts_for_secrets()),
         denied=texts(settings.profile.deny_net),
@@ -284,28 +304,30 @@ def describe(call: Call, network: Network) -> n.NetStatus:
             for entry, waiting in network.requests.waiting.items()
         ],
         parent=parent.identity.name if (parent := call.sandbox.parent) else None,
-        links=_links(call),
+        links=_peer_links(call),
         blocked=texts(blocked),
         download_only=texts([r for r in undecided if isinstance(r, Rule) and network.gate.policy.downloads_only(r)]),
     )
 
 
-def _links(call: Call) -> list[n.PeerLinkInfo]:
-    def is_known(tie: PeerLink) -> bool:
-        is_kin = tree.root_of(tie.source) is tree.root_of(call.sandbox)
-        return is_kin or not authorize(call.principal, NET_STATUS, tie.source.target)
+def _peer_links(call: Call) -> list[n.PeerLinkInfo]:
+    """List the peer links to and from the sandbox. A source is named only if the caller may know of it."""
+
+    def is_known(peer_link: PeerLink) -> bool:
+        is_same_tree = tree.root_of(peer_link.source) is tree.root_of(call.sandbox)
+        return is_same_tree or not authorize(call.principal, NET_STATUS, peer_link.source.target)
 
     return [
         n.PeerLinkInfo(
-            source=tie.source.identity.name if is_known(tie) else None,
-            target=tie.target.identity.name,
-            host=str(tie.endpoint.host),
-            port=tie.port,
+            source=peer_link.source.identity.name if is_known(peer_link) else None,
+            target=peer_link.target.identity.name,
+            host=str(peer_link.endpoint.host),
+            port=peer_link.port,
             by=by,
-            blocked=tie.source.feature(Network).gate.policy.check_name(tie.endpoint) is not None,
+            blocked=peer_link.source.feature(Network).gate.policy.check_name(peer_link.endpoint) is not None,
         )
-        for tie, by in call.gateway.peer_links.all().items()
-        if call.sandbox in (tie.source, tie.target)
+        for peer_link, by in call.gateway.peer_links.all().items()
+        if call.sandbox in (peer_link.source, peer_link.target)
     ]
 
 

@@ -1,8 +1,10 @@
-"""A running sandbox's secrets, and the keys of its .env files. No reply or error holds a value."""
+"""The operations on a sandbox's secrets, and on the keys of its .env files. No reply or error holds a value."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 import msgspec
 
@@ -22,6 +24,8 @@ from ..sandbox.sandbox import Sandbox
 from . import file_keys
 from .network import Network
 
+log = logging.getLogger(__name__)
+
 _SOURCE = "set while it ran"
 
 
@@ -30,7 +34,9 @@ async def list_all(call: Call, request: m.Addressed) -> n.Secrets:
 
 
 async def set_one(call: Call, request: n.SetSecret) -> n.Secrets:
-    name, value = argument("name", values.variable, request.name), argument("value", secrets.read_value, request.value)
+    """Add or replace a secret. If no scope is given, an existing secret keeps its scope."""
+    name = argument("name", values.variable, request.name)
+    value = argument("value", secrets.read_value, request.value)
     given = {key: getattr(request, key) for key in secrets.SCOPE_KEYS if getattr(request, key)}
     network = await call.network()
     held = network.gate.vault.secrets
@@ -50,18 +56,20 @@ async def set_one(call: Call, request: n.SetSecret) -> n.Secrets:
         )
     if name not in held and len(held) >= secrets.MAX_SECRETS:
         raise SandboxError("too_large", f"A sandbox may have {secrets.MAX_SECRETS} secrets.", "Unset some.")
-    return await _change(network, name, secret)
+    return await _set_secret(network, name, secret)
 
 
 async def unset(call: Call, request: n.SecretRequest) -> n.Secrets:
     network = await call.network()
-    if request.name not in (held := network.gate.vault.secrets):
+    held = network.gate.vault.secrets
+    if request.name not in held:
         hint = suggest(request.name, held) if held else "It has none."
         raise SandboxError("no_secret", f"The sandbox has no secret {quoted(request.name)}.", hint)
-    return await _change(network, request.name, None)
+    return await _set_secret(network, request.name, None)
 
 
-async def _change(network: Network, name: str, secret: Secret | None) -> n.Secrets:
+async def _set_secret(network: Network, name: str, secret: Secret | None) -> n.Secrets:
+    log.debug("%s the secret %r", "Setting" if secret else "Unsetting", name)
     network.secret_overrides[name] = secret
     network.enforce()
     await network.configure_box()
@@ -69,6 +77,7 @@ async def _change(network: Network, name: str, secret: Secret | None) -> n.Secre
 
 
 async def bind(call: Call, request: n.BindKey) -> n.Secrets:
+    """Set the hosts that a key from a .env file may be sent to."""
     network = await _with_current_keys(call)
     if not all(map(file_keys.can_be_sent, _keys_named(network, request.name))):
         raise SandboxError(
@@ -78,31 +87,39 @@ async def bind(call: Call, request: n.BindKey) -> n.Secrets:
         )
     given = {key: value for key in secrets.SCOPE_KEYS if (value := getattr(request, key, None))}
     await _checked_scope(network, given)
-    await _choose(call, network, request.name, given)
+    await _save_choice(call, network, request.name, given)
     return _describe(network)
 
 
 async def reveal(call: Call, request: n.SecretRequest) -> n.Secrets:
+    """Let the code read a key's real value in its .env file."""
     network = await _with_current_keys(call)
     _keys_named(network, request.name)
-    await _choose(call, network, request.name, None)
+    await _save_choice(call, network, request.name, None)
     note = "Code that has loaded the file already gets the value from `load_dotenv(override=True)`, or after a restart."
     return _describe(network, note)
 
 
 async def forget(call: Call, request: n.SecretRequest) -> n.Secrets:
+    """Undo `bind` or `reveal` for a key."""
     network = await _with_current_keys(call)
     plan = network.plan
     masked = plan.mount_plan.masked
     was_revealed = masked.choices.get(request.name) == CredentialChoice(None)
     if not await to_thread_uncancellable(masked.records.forget, plan.workspace.path, plan.profile_name, request.name):
-        hint = suggest(request.name, masked.choices) if masked.choices else "No key of this folder is."
+        hint = (
+            suggest(request.name, masked.choices)
+            if masked.choices
+            else "No key in this folder has been bound or revealed."
+        )
         raise SandboxError("no_secret", f"{quoted(request.name)} is neither bound nor revealed.", hint)
     await _apply_choices(call, plan.workspace.path)
-    return _describe(network, *["Code that has read the value still has it."] * was_revealed)
+    notes = ["Code that has read the value still has it."] if was_revealed else []
+    return _describe(network, *notes)
 
 
 async def _checked_scope(network: Network, given: Mapping[str, object]) -> secrets.SecretScope:
+    """Parse a secret's scope. Raise SandboxError if the rules forbid one of its hosts."""
     scope = await asyncio.to_thread(argument, "secret", secrets.read_scope, given)
     for rule in scope.hosts:
         if denial := network.gate.policy.check_rule(rule):
@@ -113,11 +130,11 @@ async def _checked_scope(network: Network, given: Mapping[str, object]) -> secre
 async def _with_current_keys(call: Call) -> Network:
     """Return the sandbox's network, once it has the keys that the files hold now."""
     network = await call.network()
-    await _refresh(call.sandbox)
+    await _refresh_keys(call.sandbox)
     return network
 
 
-async def _refresh(sandbox: Sandbox) -> None:
+async def _refresh_keys(sandbox: Sandbox) -> None:
     if not (masked := sandbox.require_plan().mount_plan.masked).is_current():
         await to_thread_uncancellable(masked.refresh)
 
@@ -130,7 +147,7 @@ def _keys_named(network: Network, name: str) -> list[Key]:
     raise SandboxError("no_secret", f"No .env file of the sandbox has a key {quoted(name)}.", hint)
 
 
-async def _choose(call: Call, network: Network, name: str, scope: Mapping[str, object] | None) -> None:
+async def _save_choice(call: Call, network: Network, name: str, scope: Mapping[str, object] | None) -> None:
     plan = network.plan
     await to_thread_uncancellable(
         plan.mount_plan.masked.records.choose, plan.workspace.path, plan.profile_name, name, scope
@@ -139,10 +156,10 @@ async def _choose(call: Call, network: Network, name: str, scope: Mapping[str, o
 
 
 async def _apply_choices(call: Call, folder: str) -> None:
-    """A choice is the folder's, so it holds at once for each sandbox there."""
+    """Apply a folder's choices at once to every sandbox in that folder."""
     for sandbox in list(call.gateway.sandboxes.values()):
         if sandbox.plan and sandbox.plan.workspace.path == folder:
-            await _refresh(sandbox)
+            await _refresh_keys(sandbox)
 
 
 def _describe(network: Network, *notes: str) -> n.Secrets:
@@ -161,16 +178,17 @@ def _describe_key(network: Network, file: MaskedFile, key: Key) -> n.KeyStatus:
     scope = file_keys.scope_of(key, masked)
     hosts = scope.hosts if scope else ()
     policy = network.gate.policy
+    state: Literal["revealed", "masked", "bound", "known"]
+    if not scope:
+        state = "revealed"
+    elif not hosts:
+        state = "masked"
+    else:
+        state = "bound" if key.name in masked.choices else "known"
     return n.KeyStatus(
         name=printable(key.name),
         file=printable(file.name),
-        state="revealed"
-        if not scope
-        else "masked"
-        if not hosts
-        else "bound"
-        if key.name in masked.choices
-        else "known",
+        state=state,
         hosts=list(map(str, hosts)),
         blocked=[str(rule) for rule in hosts if policy.check_rule(rule) or not policy.includes(rule)],
         can_bind=file_keys.can_be_sent(key),

@@ -1,4 +1,4 @@
-"""The order of shell requests. This module does no I/O.
+"""The order of shell requests, and the gateway's notices among a cell's outputs. This module does no I/O.
 
 The kernel is given one cell at a time, and the rest wait here. So the relay always knows which cell is running, and can
 send the waiting cells to another kernel. In return, the relay must abort the waiting cells after an error, as a kernel

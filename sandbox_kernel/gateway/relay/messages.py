@@ -214,13 +214,13 @@ class TruncatedMessage:
 class Skipped(Exception):
     """A message was too large to read. The connection can still be used."""
 
-    def __init__(self, frames: list[bytes], remains: TruncatedMessage) -> None:
+    def __init__(self, frames: list[bytes], truncated: TruncatedMessage) -> None:
         self.frames = frames
         """The frames that came before the limit."""
-        self.truncated = remains
+        self.truncated = truncated
 
 
-def salvage(frames: list[bytes], remains: TruncatedMessage) -> Message | None:
+def salvage(frames: list[bytes], truncated: TruncatedMessage) -> Message | None:
     """Return a short form of an error or a reply, or None for any other message. Raise BadMessage.
 
     The signature cannot be checked, and need not be: any process that can write to this connection can read the key.
@@ -234,6 +234,6 @@ def salvage(frames: list[bytes], remains: TruncatedMessage) -> Message | None:
     if message.type != "error" and not message.type.endswith("_reply"):
         return None
     if content_index < len(frames):
-        remains = TruncatedMessage()
-        remains.add(frames[content_index])
-    return message.rewritten(remains.content(message.type))
+        truncated = TruncatedMessage()
+        truncated.add(frames[content_index])
+    return message.rewritten(truncated.content(message.type))

@@ -1,7 +1,8 @@
-"""Which message goes where, and when, between Jupyter and whichever kernel a sandbox has."""
+"""The routing of messages between Jupyter and whichever kernel a sandbox has."""
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,8 +19,10 @@ from .guest_kernel import GuestKernel
 from .messages import Message
 from .output_gate import OutputGate
 
+log = logging.getLogger(__name__)
+
 _MAX_WAITING = 10_000
-_REPLY_GRACE = 1.0
+_REPLY_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,19 @@ class CellHooks:
 
 
 class Relay:
-    """One for each sandbox. It outlives kernels and boxes, and holds shell requests while there is none."""
+    """Relays one sandbox's kernel messages. It outlives kernels and boxes, and queues shell requests between them.
+
+    Call `listen` to bind Jupyter's sockets, and then serve each kernel in a `serving` block.
+    """
 
     def __init__(self, folder: Path, hooks: CellHooks) -> None:
         self._hooks = hooks
         self.kernel: GuestKernel | None = None
         self.expecting = asyncio.Lock()
-        """Held while Jupyter has been told of a kernel that is not yet being served."""
+        """Held while Jupyter has been told that a kernel is ready, but the relay does not serve it yet."""
         self.last_used = 0.0
-        self.output_gate = OutputGate(self.notify, self._tell_of_cut)
+        """When the last cell began or ended."""
+        self.output_gate = OutputGate(self.notify, self._notify_of_cut)
         self._folder = folder
         self._frontend: Frontend | None = None
         self._tasks = TaskSet()
@@ -58,10 +65,10 @@ class Relay:
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self.last_execution_count = 0
         self._holds = 0
-        self._last_cut: CellSummary | None = None
-        self._ending: HeldReply | None = None
+        self._last_cut_cell: CellSummary | None = None
+        self._held_reply: HeldReply | None = None
         self._subshells: set[object] | None = None
-        """Those that this kernel made, if it has taken another's place unknown to the frontend."""
+        """The subshells that this kernel made, if it has replaced another kernel without the frontend knowing."""
 
     @property
     def is_busy(self) -> bool:
@@ -69,13 +76,15 @@ class Relay:
 
     @property
     def execution(self) -> Execution | None:
+        """The cell that is running, if any."""
         return self._cells.execution
 
-    async def listen(self, wanted: ConnectionInfo, runtime: Path) -> None:
-        if self.kernel or (self._frontend and self._frontend.info != wanted):
+    async def listen(self, info: ConnectionInfo, runtime: Path) -> None:
+        """Bind Jupyter's sockets, unless they are bound. Raise SandboxError if the sandbox has another kernel."""
+        if self.kernel or (self._frontend and self._frontend.info != info):
             raise SandboxError("kernel_running", "This sandbox has a kernel already.", "Create another sandbox.")
         if self._frontend is None:
-            frontend = Frontend(wanted, self._folder, runtime)
+            frontend = Frontend(info, self._folder, runtime)
             try:
                 await frontend.listeners.bind()
             except BaseException:
@@ -85,7 +94,7 @@ class Relay:
             self.output_gate.connect(frontend)
             for work in (
                 *map(self._from_jupyter, ("shell", "control", "stdin")),
-                self._feed(),
+                self._send_queued(),
                 frontend.answer_heartbeats(lambda: self.kernel),
                 frontend.welcome_subscribers(),
                 self.output_gate.send_waiting_outputs(),
@@ -107,26 +116,29 @@ class Relay:
             self._frontend.listeners.restore()
 
     async def expected_kernel(self) -> GuestKernel | None:
+        """Return the kernel, after waiting for one that Jupyter has already been told is ready."""
         async with self.expecting:
             return self.kernel
 
     @contextlib.contextmanager
     def serving(self, kernel: GuestKernel) -> Iterator[None]:
-        self._serve(kernel)
-        self._subshells, self.last_execution_count = None, 0
+        """Relay to this kernel, or to those that replace it, during the block. Waiting cells are dropped at its end."""
+        self._use_kernel(kernel)
+        self._subshells = None
+        self.last_execution_count = 0
         try:
             yield
         finally:
             (self.kernel or kernel).close()
             self.kernel = None
-            self._tell_of_cell("lost")
+            self._report_execution("lost")
             self._cells.clear()
             self._notices.cell = None
-            self._let_ending_go()
+            self._drop_held_reply()
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        """No request goes to the kernel meanwhile. One that is running goes on."""
+        """Send no queued request to the kernel during the block. A cell that is running continues."""
         self._holds += 1
         try:
             yield
@@ -135,56 +147,63 @@ class Relay:
             self._changed.set()
 
     def hold_reply(self) -> HeldReply | None:
-        """Of the cell that is running, if any. Pass it to `release_reply`."""
+        """Hold back the reply of the running cell, if there is one. Pass the result to `release_reply`."""
         if self._cells.running and self.execution:
-            self._ending = HeldReply(self._cells.running, is_held=not self.execution.is_external)
-        return self._ending
+            self._held_reply = HeldReply(self._cells.running, is_held=not self.execution.is_external)
+        return self._held_reply
 
-    async def release_reply(self, ending: HeldReply | None, failure: SandboxError | None) -> None:
-        """A failure becomes the cell's own, so that the cells after it do not run where they were not meant to."""
-        is_open = ending is not None and ending is self._ending
-        self._ending = None
-        if ending and is_open and ending.messages:
+    async def release_reply(self, held: HeldReply | None, failure: SandboxError | None) -> None:
+        """Send a held reply.
+
+        A failure becomes the cell's own error, so that the next cells do not run in a box that they were not meant for.
+        """
+        is_current = held is not None and held is self._held_reply
+        self._held_reply = None
+        if held and is_current and held.messages:
             if failure:
-                await self._fail(ending.cell, str(failure))
+                await self._fail(held.cell, str(failure))
             else:
                 for channel in ("iopub", "shell"):
-                    await self._from_kernel(channel, ending.messages[channel])
+                    await self._from_kernel(channel, held.messages[channel])
         elif failure:
             self.notify(f"{failure.message} {failure.hint}")
 
     async def switch_kernel(self, kernel: GuestKernel, why: str) -> None:
-        """Put another kernel behind the cells that have not begun."""
+        """Send the waiting cells to another kernel. A running cell fails with the message `why`."""
         assert self.kernel
         self.kernel.close()
-        self._serve(kernel)
+        self._use_kernel(kernel)
         self._subshells = set()
-        if (cell := self._cells.running) and not (self._ending and self._ending.reached.is_set()):
-            self._let_ending_go()
+        log.debug("The relay has switched to a new kernel, with %d requests waiting", len(self._cells))
+        cell = self._cells.running
+        if cell and not (self._held_reply and self._held_reply.reached.is_set()):
+            self._drop_held_reply()
             await self._fail(cell, why)
 
     def fail_running_cell(self, why: str) -> None:
-        """The kernel has gone for good. Its client hears why as the error of the running cell, if there is one."""
+        """Fail the running cell, if there is one, when the kernel has gone for good."""
         if self._frontend and (cell := self._cells.running):
-            for channel, message in self._failure(cell, why):
+            for channel, message in self._failure_messages(cell, why):
                 self._frontend.send(channel, message.frames(self._frontend.signer))
 
-    def _serve(self, kernel: GuestKernel) -> None:
-        kernel.on_message, kernel.on_notice = self._from_kernel, self._tell_of_cut
+    def _use_kernel(self, kernel: GuestKernel) -> None:
+        kernel.on_message = self._from_kernel
+        kernel.on_notice = self._notify_of_cut
         kernel.on_outputs_ended = self.output_gate.flush
         self.kernel = kernel
         self._changed.set()
 
-    def _let_ending_go(self) -> None:
-        if self._ending:
-            self._ending.reached.set()
-        self._ending = None
+    def _drop_held_reply(self) -> None:
+        if self._held_reply:
+            self._held_reply.reached.set()
+        self._held_reply = None
 
     async def _fail(self, cell: Message, why: str) -> None:
-        for channel, message in self._failure(cell, why):
+        log.debug("Failing the running cell: %r", why)
+        for channel, message in self._failure_messages(cell, why):
             await self._from_kernel(channel, message)
 
-    def _failure(self, cell: Message, why: str) -> Iterator[tuple[str, Message]]:
+    def _failure_messages(self, cell: Message, why: str) -> Iterator[tuple[str, Message]]:
         why = printable(why, keep="\n")
         error = {"ename": "SandboxError", "evalue": why, "traceback": [f"SandboxError: {why}"]}
         reply = {**error, "status": "error", "execution_count": self.last_execution_count}
@@ -208,6 +227,7 @@ class Relay:
 
     @contextlib.contextmanager
     def listening(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
+        """Pass the kernel's messages about a request to the listener during the block."""
         self._listeners[request.header["msg_id"]] = listener
         try:
             yield
@@ -218,11 +238,14 @@ class Relay:
         return self._cells.is_running(request.header)
 
     def notify(self, text: str) -> None:
-        """Show a line once under the running cell, or else under the next."""
+        """Show a notice once under the running cell, or else under the next.
+
+        Features use `Sandbox.notices` for this.
+        """
         self._notices.add(text)
 
     def withdraw(self, text: str) -> None:
-        """Take back a line that waits for the next cell."""
+        """Take back a notice that waits for the next cell."""
         self._notices.withdraw(text)
 
     async def close(self) -> None:
@@ -233,29 +256,31 @@ class Relay:
         if self._frontend:
             self._frontend.listeners.close()
 
-    async def _from_jupyter(self, name: str) -> None:
+    async def _from_jupyter(self, channel: str) -> None:
+        """Queue shell requests, and send every other message to the kernel at once. Runs until cancelled."""
         assert self._frontend
         while True:
-            message = await self._frontend.receive(name)
+            message = await self._frontend.receive(channel)
             if self._subshells is not None and message.header.get("subshell_id") not in (None, *self._subshells):
                 message = replace(message, header={**message.header, "subshell_id": None}).rewritten(message.content)
-            if name == "shell" and not message.header.get("subshell_id"):
+            if channel == "shell" and not message.header.get("subshell_id"):
                 self._cells.add(message)
                 self._changed.set()
                 while len(self._cells) > _MAX_WAITING:
                     await asyncio.sleep(0.05)
-            # With no kernel the rest are dropped: a late shutdown request would end the next one.
-            elif (kernel := await self.expected_kernel()) and await _comes_up(kernel):
+            # With no kernel, other messages are dropped, since a late shutdown request would end the next kernel.
+            elif (kernel := await self.expected_kernel()) and await _wait_until_ready(kernel):
                 self.output_gate.note_request(message)
-                await kernel.send(name, message)
+                await kernel.send(channel, message)
 
-    async def _feed(self) -> None:
+    async def _send_queued(self) -> None:
+        """Send the queued shell requests to the kernel whenever it may take them. Runs until cancelled."""
         while True:
             await self._changed.wait()
             self._changed.clear()
             while (
                 (kernel := self.kernel)
-                and await _comes_up(kernel)
+                and await _wait_until_ready(kernel)
                 and not self._holds
                 and (self.is_busy or self._hooks.is_box_current())
                 and (request := self._cells.take())
@@ -272,15 +297,16 @@ class Relay:
                             await self._fail(request, str(error))
                     if self._cells.running is not request:
                         continue
-                    # Aborting is ours to do. A kernel that did it too could take the next cell for a queued one.
+                    # The relay does the aborting. A kernel that did it too could take the next cell for a queued one.
                     request = request.rewritten({**request.content, "stop_on_error": False})
                 self.output_gate.note_request(request)
                 await kernel.send("shell", request)
 
-    async def _from_kernel(self, name: str, message: Message) -> None:
+    async def _from_kernel(self, channel: str, message: Message) -> None:
+        """Give a kernel's message to its listener or to Jupyter, and follow the running cell's progress."""
         assert self._frontend
-        await self.output_gate.flush_before(name, message)
-        if self._ending and self._ending.capture(name, message):
+        await self.output_gate.flush_before(channel, message)
+        if self._held_reply and self._held_reply.capture(channel, message):
             return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
             self._subshells.add(str(message.content.get("subshell_id"))[:100])
@@ -291,14 +317,16 @@ class Relay:
             if message.type != "status" and not message.type.startswith("comm_"):
                 return
         cell = self._notices.cell
-        if name == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
+        if channel == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
             cell.add(message)
             if message.is_idle:
                 self._notices.repeat_cleared()
                 await self._hooks.after_cell(cell)
                 self._notices.cell = None
-        was_sent = await self.output_gate.forward(name, message, is_behind=bool(self.kernel and self.kernel.is_behind))
-        # One that was cut opens no cell, or each of a flood of them would be answered with a notice.
+        was_sent = await self.output_gate.forward(
+            channel, message, is_behind=bool(self.kernel and self.kernel.is_behind)
+        )
+        # A dropped execute_input begins no cell, or each message in a flood of them would get a notice.
         if was_sent and message.type == "execute_input":
             count = message.content.get("execution_count")
             if (
@@ -308,19 +336,20 @@ class Relay:
                 and 0 <= count < 1 << 31
             ):
                 self.execution.number = count
-                self.last_execution_count = self.last_execution_count if self.execution.is_external else count
+                if not self.execution.is_external:
+                    self.last_execution_count = count
             self._notices.begin_cell(CellSummary(message.parent))
         elif message.type == "execute_reply":
             self._finish(message.parent, failed=message.content.get("status") == "error")
         elif message.is_idle and self._cells.is_running(message.parent):
             # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
-            asyncio.get_running_loop().call_later(_REPLY_GRACE, self._finish, message.parent, False)
+            asyncio.get_running_loop().call_later(_REPLY_GRACE_SECONDS, self._finish, message.parent, False)
 
     def _finish(self, header: dict[str, Any], failed: bool) -> None:
         if self._frontend and self._cells.is_running(header):
-            self._tell_of_cell("error" if failed else "ok")
+            self._report_execution("error" if failed else "ok")
             self.last_used = time.time()
-            self._let_ending_go()
+            self._drop_held_reply()
             for request in self._cells.finish(failed):
                 reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
                 if listener := self._listeners.get(request.header["msg_id"]):
@@ -328,15 +357,18 @@ class Relay:
                 self._frontend.answer(request, reply)
             self._changed.set()
 
-    def _tell_of_cell(self, status: str) -> None:
-        if (turn := self.execution) and not turn.is_external and not turn.is_silent:
-            duration = round(time.monotonic() - turn.began, 4)
-            self._hooks.on_executed(cell=turn.number, cell_id=turn.cell_id, status=status, duration=duration)
+    def _report_execution(self, status: str) -> None:
+        execution = self.execution
+        if execution and not execution.is_external and not execution.is_silent:
+            duration = round(time.monotonic() - execution.began, 4)
+            self._hooks.on_executed(cell=execution.number, cell_id=execution.cell_id, status=status, duration=duration)
 
-    def _tell_of_cut(self, text: str) -> None:
+    def _notify_of_cut(self, text: str) -> None:
         self.notify(text)
-        if (cell := self._notices.cell) and cell is not self._last_cut:
-            self._last_cut = cell
+        cell = self._notices.cell
+        if cell and cell is not self._last_cut_cell:
+            log.debug("A cell's output was cut")
+            self._last_cut_cell = cell
             self._hooks.on_output_cut()
 
     def _publish(self, type: str, content: dict[str, Any], parent: dict[str, Any]) -> None:
@@ -344,7 +376,8 @@ class Relay:
         self._frontend.publish(type, content, parent)
 
 
-async def _comes_up(kernel: GuestKernel) -> bool:
+async def _wait_until_ready(kernel: GuestKernel) -> bool:
+    """Wait until the kernel is ready or has gone. Return False if it has gone."""
     if not kernel.ready.is_set():
         await wait_any(kernel.ready, kernel.gone)
     return not kernel.gone.is_set()

@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 class RemoteLayerKeeper(Feature):
-    """Fills and saves one sandbox's kept layer. It does nothing unless the layer is `remote_volume` a volume."""
+    """Fills and saves one sandbox's kept layer. It does nothing unless the layer has a `remote_volume`."""
 
     def __init__(self, layers: LayerStore, notices: Notices) -> None:
         self._layers = layers
