@@ -1,6 +1,8 @@
-"""`serve STATE RUNTIME [HOME]`, with the listening socket as stdin; or `sweep STATE RUNTIME`.
+"""The gateway's entry point: `serve STATE RUNTIME [HOME]`, or `sweep STATE RUNTIME`.
 
-HOME is that of the likely first caller. It only lets a question about that one's Python be asked sooner.
+`serve` takes its listening socket as standard input. HOME is the home folder of the likely first caller, so that its
+Python can be probed early. `sweep` cleans up after a gateway that was killed. Imports come late here, so that the slow
+parts of a start run beside them.
 """
 
 import contextlib
@@ -17,23 +19,24 @@ _M_ARENA_MAX = -8
 
 
 def _detach() -> None:
+    """Continue in a child process, so that the client that started the gateway is not its parent."""
     if os.environ.pop(_DETACHED, None):
         return
     if os.fork():
         os._exit(0)
-    if sys.platform == "darwin":  # its resolver and its proxy settings can crash a process that has only forked
+    if sys.platform == "darwin":  # its resolver and proxy lookups can crash a process that forked without exec
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _DETACHED: "1"})
 
 
 def _tune_heap() -> None:
-    """Before any thread starts. Only glibc has these settings."""
+    """Set glibc's malloc options. Call this before any thread starts. Other C libraries are left as they are."""
     with contextlib.suppress(AttributeError):
-        choose = ctypes.CDLL(None).mallopt
-        # Or each thread would have a heap of its own, whose top cannot be given back on request.
-        choose(_M_ARENA_MAX, 1)
-        # Or a third of the work on each large output would go to getting new pages.
-        choose(_M_MMAP_THRESHOLD, 32 << 20)
-        choose(_M_TRIM_THRESHOLD, 64 << 20)
+        mallopt = ctypes.CDLL(None).mallopt
+        # With one heap for all threads, `heap.py` can give all free pages back.
+        mallopt(_M_ARENA_MAX, 1)
+        # Reusing freed pages saves about a third of the CPU time of a large transfer.
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def main() -> None:
@@ -41,8 +44,8 @@ def main() -> None:
     if command == "serve":
         _detach()
 
-    sys.setswitchinterval(0.0005)  # or each turn of the loop could wait 5 ms for a thread that computes
-    gc.disable()  # imports leave next to no garbage, and looking for it is a sixth of their time
+    sys.setswitchinterval(0.0005)  # by default, each turn of the loop can wait 5 ms for a busy thread
+    gc.disable()  # imports leave almost no garbage, and searching for it takes a sixth of their time
     import asyncio
     import threading
     from pathlib import Path
@@ -57,7 +60,7 @@ def main() -> None:
 
         _tune_heap()
         built = build_aside()
-        # These mostly wait for other processes, so they too cost nothing while we import.
+        # These threads mostly wait for other processes, so they do not slow the imports down.
         from ..engines import default_engines
 
         engines = default_engines()
@@ -74,7 +77,7 @@ def main() -> None:
         from .box.orphans import sweep
 
         work = sweep(places, default_engines())
-    gc.freeze()
+    gc.freeze()  # a full collection would otherwise spend about 40 ms on the imported modules
     gc.enable()
     asyncio.run(work)
 
