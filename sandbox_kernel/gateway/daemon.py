@@ -84,7 +84,7 @@ def _restore_sockets(gateway: Gateway) -> None:
     for sandbox in gateway.live_sandboxes:
         sandbox.folder.mkdir(exist_ok=True)
         sandbox.relay.restore_sockets()
-    gateway.previews.doors.restore()
+    gateway.previews.listeners.restore()
 
 
 async def _serve_user(gateway: Gateway, duplex: SocketDuplex) -> None:

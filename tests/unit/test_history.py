@@ -91,10 +91,10 @@ def test_events_wait_while_the_record_cannot_be_written(history, tmp_path):
     taking = recorder.EventRecorder(history)
     taking.add(recorder.EventSource("a", "me"), "created", "user", {})
     asyncio.run(taking.write(list))
-    assert taking.trouble.reason == "store_failed"
+    assert taking.write_error.reason == "store_failed"
     file.unlink()
     asyncio.run(taking.write(list))
-    assert (taking.trouble, [event.kind for event in kept(history, "a")]) == (None, ["created"])
+    assert (taking.write_error, [event.kind for event in kept(history, "a")]) == (None, ["created"])
 
 
 def test_details_are_small_and_printable():

@@ -20,7 +20,7 @@ KEY = previews.new_key("0123abcd")
 def test_where_a_reply_is_cut_makes_no_difference(words, data):
     def rewritten(*pieces):
         rewriter = UrlRewriter(PreviewRoute(SimpleNamespace(port=80), b"", b"https", b"out.test", b"/p", b"/"))
-        return b"".join(map(rewriter.part, pieces)) + rewriter.rest()
+        return b"".join(map(rewriter.feed, pieces)) + rewriter.flush()
 
     text = "".join(words).encode()
     cut = data.draw(st.integers(0, len(text)))

@@ -9,7 +9,7 @@ import h11
 
 from ...policy.browser import PAGE_RIGHTS
 from ...wire.http import WEBSOCKET_UPGRADE, Headers, ResponseHead, header
-from .preview import REPORTS, PreviewRoute
+from .preview import REPORTS_PATH, PreviewRoute
 
 MAX_COOKIES = 1024
 _REQUEST_HEADERS = re.compile(
@@ -31,21 +31,21 @@ _COOKIE_ATTRIBUTES = (b"path", b"expires", b"max-age", b"httponly")
 def to_app(route: PreviewRoute, request: h11.Request, is_upgrade: bool) -> h11.Request:
     """Return the request to send to the app."""
     cookies = _app_cookies(route, request)
-    headers = [(b"Host", route.inner_host), *(WEBSOCKET_UPGRADE if is_upgrade else [(b"Connection", b"close")])]
+    headers = [(b"Host", route.app_host), *(WEBSOCKET_UPGRADE if is_upgrade else [(b"Connection", b"close")])]
     for name, value in request.headers.raw_items():
         lower = name.lower()
         if lower == b"origin":
             is_own = value.lower() == (b"null" if route.prefix else route.origin)
-            headers.append((name, route.inside if is_own else b"null"))
+            headers.append((name, route.app_url if is_own else b"null"))
         elif (
             _REQUEST_HEADERS.fullmatch(lower)
             or (lower in _XSRF and value in (value.strip(b'"') for value in cookies.values()))
             or (lower == b"accept-encoding" and header(request, b"sec-fetch-dest") in _NEVER_REWRITTEN)
         ):
-            headers.append((name, route.inward(value)))
+            headers.append((name, route.to_app_address(value)))
     if cookies:
         headers.append((b"Cookie", b"; ".join(b"=".join(pair) for pair in cookies.items())))
-    return h11.Request(method=request.method, target=route.inward(route.target), headers=headers)
+    return h11.Request(method=request.method, target=route.to_app_address(route.target), headers=headers)
 
 
 def to_browser(route: PreviewRoute, request: h11.Request, head: ResponseHead, keeps_length: bool) -> ResponseHead:
@@ -54,7 +54,7 @@ def to_browser(route: PreviewRoute, request: h11.Request, head: ResponseHead, ke
     for name, value in head.headers.raw_items():
         lower = name.lower()
         if lower in (b"location", b"content-location"):
-            headers.append((name, route.outward(value)))
+            headers.append((name, route.to_browser_address(value)))
         elif lower == b"set-cookie":
             if not route.prefix and (cookie := _accept_cookie(route, value, bool(header(request, b"sec-fetch-mode")))):
                 headers.append((name, cookie))
@@ -96,20 +96,20 @@ def guards(route: PreviewRoute | None, may_be_cached: bool = False) -> Headers:
 def _content_security_policy(route: PreviewRoute) -> bytes:
     place = (route.host + route.prefix).decode("latin-1")
     own = " ".join(f"{scheme}://{place}/" for scheme in ("http", "https", "ws", "wss")) if route.prefix else "'self'"
-    remote = " ".join(route.entry.sources)
+    remote = " ".join(route.preview.sources)
     rights = PAGE_RIGHTS if route.prefix else f"{PAGE_RIGHTS} allow-same-origin"
     return (
         f"sandbox {rights}; "
         f"default-src {own} 'unsafe-inline' 'unsafe-eval' data: blob: {remote} {remote.replace('https:', 'wss:')}; "
         f"form-action {own} {remote}; base-uri {own}; object-src 'none'; "
-        f"report-uri {(route.prefix + REPORTS).decode('latin-1')}"
+        f"report-uri {(route.prefix + REPORTS_PATH).decode('latin-1')}"
     ).encode("latin-1")
 
 
 def _app_cookies(route: PreviewRoute, request: h11.Request) -> dict[bytes, bytes]:
     """Return the request's cookies that the app itself set, with the same values. Any other may be Jupyter's."""
     sent = (pair.strip() for name, value in request.headers if name == b"cookie" for pair in value.split(b";"))
-    return {name: value for name, _, value in (pair.partition(b"=") for pair in sent if pair in route.entry.cookies)}
+    return {name: value for name, _, value in (pair.partition(b"=") for pair in sent if pair in route.preview.cookies)}
 
 
 def _accept_cookie(route: PreviewRoute, written: bytes, for_a_browser: bool) -> bytes | None:
@@ -120,7 +120,7 @@ def _accept_cookie(route: PreviewRoute, written: bytes, for_a_browser: bool) -> 
     pair, *attributes = (part.strip() for part in written.split(b";"))
     if b"=" not in pair or len(pair) > 4096:
         return None
-    known = route.entry.cookies
+    known = route.preview.cookies
     known.pop(pair, None)
     known[pair] = None
     if len(known) > MAX_COOKIES:

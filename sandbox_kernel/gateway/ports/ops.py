@@ -1,11 +1,10 @@
-"""Listing ports, and opening and ending previews."""
+"""The operations that list a sandbox's ports, forward them, and open and end previews."""
 
 import asyncio
 import contextlib
 
 import msgspec
 
-from ...api import ports as e
 from ...api import ports as p
 from ...api.ports import ClosedPort, ExposedPort, Preview, PublicOrigin
 from ...errors import SandboxError, destroyed
@@ -18,12 +17,14 @@ from ..box.connection import AgentConnection
 from ..call import Call, argument, pair
 from .port_forwards import PortForwards
 from .preview import PATH_MODE, ActivePreview
-from .registry import PreviewListeners, refusal_for_code
+from .registry import PreviewListeners, refusal_unless_user
 
+MAX_LISTED = 256
+_LIST_TIMEOUT = 5
 _SAMPLE_KEY = previews.new_key("0" * 8)
 
 
-def check_public(settings: PreviewSettings, origin: PublicOrigin) -> None:
+def _check_public_domain(settings: PreviewSettings, origin: PublicOrigin) -> None:
     """Raise SandboxError unless there is a usable domain for public previews."""
     if not settings.public_domain:
         hint = "Set `public_domain` under [previews] in sandbox.toml. `jupyter sandbox serve-previews` can serve it."
@@ -32,23 +33,7 @@ def check_public(settings: PreviewSettings, origin: PublicOrigin) -> None:
         raise SandboxError("no_public_domain", why, "Use a private preview, or ask whoever manages sandbox.toml.")
 
 
-def describe(preview: ActivePreview, origin: PublicOrigin | None, listeners: PreviewListeners) -> Preview:
-    """Describe a preview for a caller whose browser uses `origin`. With no origin, as for a guest, it has no URL."""
-    url, path_url, notes = _addresses(preview, origin, listeners) if origin else (None, None, [])
-    return Preview(
-        id=preview.id,
-        port=preview.port,
-        public=preview.public,
-        by=preview.by.label,
-        created=preview.created,
-        expires=preview.expires,
-        url=url,
-        path_url=path_url,
-        notes=[*filter(None, [preview.trouble]), *notes],
-    )
-
-
-def _addresses(
+def _choose_urls(
     preview: ActivePreview, origin: PublicOrigin, listeners: PreviewListeners
 ) -> tuple[str | None, str | None, list[str]]:
     """Return the preview's best URL, its URL in path mode, and notes for the user."""
@@ -80,7 +65,7 @@ def _why_unusable(domain: str, origin: PublicOrigin) -> str | None:
     return None
 
 
-async def expose(call: Call, request: e.Expose) -> ExposedPort:
+async def expose(call: Call, request: p.Expose) -> ExposedPort:
     await call.network()
     exposed, is_new = call.sandbox.feature(PortForwards).add(request.port, request.host_port)
     if is_new:
@@ -88,96 +73,110 @@ async def expose(call: Call, request: e.Expose) -> ExposedPort:
     return exposed
 
 
-async def unexpose(call: Call, request: e.PortRequest) -> ClosedPort:
+async def unexpose(call: Call, request: p.PortRequest) -> ClosedPort:
     last = await call.sandbox.feature(PortForwards).remove(request.port)
     call.record("exposed", port=last.port, host_port=last.host_port, removed=True, connections=last.total)
     return ClosedPort(last.port, last.open)
 
 
-MAX_LISTED = 256
-_PATIENCE = 5
-
-
-class _Listeners(msgspec.Struct):
+class _PortsReply(msgspec.Struct):
     listening: list[p.ListeningPort]
 
 
-async def ports(call: Call, request: p.ListPorts) -> p.Ports:
+async def list_ports(call: Call, request: p.ListPorts) -> p.Ports:
     network = await call.network()
     connection = network.ingress.connection
-    listening = await _listeners(connection) if connection and connection.alive else []
-    listed = [_describe(call, entry, request) for entry in call.gateway.previews.of(call.sandbox)]
+    listening = await _listening_ports(connection) if connection and connection.alive else []
+    listed = [_describe(call, preview, request) for preview in call.gateway.previews.of(call.sandbox)]
     return p.Ports(listening=listening, previews=listed, exposed=call.sandbox.feature(PortForwards).described())
 
 
-async def preview(call: Call, request: p.MakePreview) -> p.Preview:
+async def create_preview(call: Call, request: p.MakePreview) -> Preview:
     network = await call.network()
     lifetime = argument("lifetime", parse_duration, request.lifetime) if request.lifetime is not None else None
     if call.principal.role is not Role.USER:
         if request.public:
             hint = f"The user can run `jupyter sandbox preview {call.sandbox.identity.name} {request.port} --public`."
             raise SandboxError("forbidden", "Only the user may make a link that others can open.", hint)
-        if refusal := refusal_for_code(call.sandbox):
+        if refusal := refusal_unless_user(call.sandbox):
             raise refusal
     network.ingress.check(request.port)
     if request.public:
-        check_public(network.rules.settings.preview, request.front or p.PublicOrigin())
+        _check_public_domain(network.rules.settings.preview, request.front or PublicOrigin())
     if call.sandbox.is_ending:
         raise destroyed()
-    entry = call.gateway.previews.open(call.sandbox, request.port, request.public, call.principal, lifetime)
-    return _describe(call, entry, request)
+    preview = call.gateway.previews.open(call.sandbox, request.port, request.public, call.principal, lifetime)
+    return _describe(call, preview, request)
 
 
-async def unpreview(call: Call, request: p.EndPreview) -> p.ClosedPort:
+async def unpreview(call: Call, request: p.EndPreview) -> ClosedPort:
     registry = call.gateway.previews
-    entries = [entry for entry in registry.of(call.sandbox) if entry.port == request.port]
-    if not entries:
+    active = [preview for preview in registry.of(call.sandbox) if preview.port == request.port]
+    if not active:
         raise SandboxError("no_such_preview", f"Port {request.port} has no preview.", "`ports` lists them.")
-    return p.ClosedPort(request.port, sum(registry.end(entry, call.principal) for entry in entries))
+    return ClosedPort(request.port, sum(registry.end(preview, call.principal) for preview in active))
 
 
 async def open_preview(call: Call, request: p.OpenPreview) -> p.OpenedPreview:
     await call.network()
-    for entry in call.gateway.previews.of(call.sandbox):
-        if entry.id == request.id:
-            found, name = _describe(call, entry, request), call.sandbox.identity.name
+    for preview in call.gateway.previews.of(call.sandbox):
+        if preview.id == request.id:
+            found = _describe(call, preview, request)
+            name = call.sandbox.identity.name
             return p.OpenedPreview(
-                preview=found, sandbox=name, has_origin=found.url != found.path_url, sources=entry.sources
+                preview=found, sandbox=name, has_origin=found.url != found.path_url, sources=preview.sources
             )
     raise SandboxError("no_such_preview", "That preview has ended.", "Open another.")
 
 
-def _describe(call: Call, entry: ActivePreview, request: p.ListPorts) -> p.Preview:
-    """Only the user's word counts for where a browser is, and only the user is told a public link."""
+def _describe(call: Call, preview: ActivePreview, request: p.ListPorts) -> Preview:
+    """Describe a preview for the caller.
+
+    A guest gets no URL, and only the user gets a public item. Only the user may say which origin the browser uses.
+    """
     role = call.principal.role
-    is_told = role is Role.USER or (role is Role.AGENT and not entry.public)
-    front = request.front if role is Role.USER and request.front else p.PublicOrigin()
-    return describe(entry, front if is_told else None, call.gateway.previews.doors)
+    url = path_url = None
+    notes: list[str] = []
+    if role is Role.USER or (role is Role.AGENT and not preview.public):
+        origin = request.front if role is Role.USER and request.front else PublicOrigin()
+        url, path_url, notes = _choose_urls(preview, origin, call.gateway.previews.listeners)
+    return Preview(
+        id=preview.id,
+        port=preview.port,
+        public=preview.public,
+        by=preview.by.label,
+        created=preview.created,
+        expires=preview.expires,
+        url=url,
+        path_url=path_url,
+        notes=[*filter(None, [preview.path_mode_problem]), *notes],
+    )
 
 
-async def _listeners(connection: AgentConnection) -> list[p.ListeningPort]:
+async def _listening_ports(connection: AgentConnection) -> list[p.ListeningPort]:
+    """Ask the guest which ports are listening. Its reply is not trusted, so it is capped and made printable."""
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_LIST_TIMEOUT):
             with contextlib.closing(await connection.open("ports", {"most": MAX_LISTED})) as channel:
                 body = (await connection.read_record(channel))[1]
         connection.parse_reply(body)
-        found = msgspec.json.decode(body, type=_Listeners).listening[:MAX_LISTED]
+        found = msgspec.json.decode(body, type=_PortsReply).listening[:MAX_LISTED]
     except (TimeoutError, msgspec.DecodeError):
         raise SandboxError("sandbox_busy", "The sandbox did not list its ports.", "Try again.") from None
     return [
         p.ListeningPort(
-            port=one.port, address=printable(one.address, 50), pid=one.pid, command=printable(one.command, 200)
+            port=item.port, address=printable(item.address, 50), pid=item.pid, command=printable(item.command, 200)
         )
-        for one in found
-        if 0 < one.port < 65536 and 0 <= (one.pid or 0) < 1 << 32
+        for item in found
+        if 0 < item.port < 65536 and 0 <= (item.pid or 0) < 1 << 32
     ]
 
 
 HANDLERS = [
-    pair(e.EXPOSE, expose),
-    pair(e.UNEXPOSE, unexpose),
-    pair(p.PORTS, ports),
-    pair(p.PREVIEW, preview),
+    pair(p.EXPOSE, expose),
+    pair(p.UNEXPOSE, unexpose),
+    pair(p.PORTS, list_ports),
+    pair(p.PREVIEW, create_preview),
     pair(p.UNPREVIEW, unpreview),
     pair(p.OPEN_PREVIEW, open_preview),
 ]

@@ -1,7 +1,8 @@
-"""A gateway's previews, and keeping them within what their sandboxes may do."""
+"""A gateway's previews, and the sockets on which browsers reach them. Those are open only while there is a preview."""
 
 import asyncio
 import contextlib
+import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -22,12 +23,19 @@ from ..sandbox.sandbox import Sandbox
 from .preview import ActivePreview
 from .proxy import serve
 
+log = logging.getLogger(__name__)
+
 MAX_PREVIEWS = 32
-"""For each sandbox."""
+"""The limit for each sandbox."""
+MAX_CONNECTIONS = 4096
+Serve = Callable[[Duplex, PreviewHandoff], Awaitable[None]]
 
 
-def refusal_for_code(sandbox: Sandbox) -> SandboxError | None:
-    """A page has ways out that no policy covers, so where frames are ruled out only the user may ask for one."""
+def refusal_unless_user(sandbox: Sandbox) -> SandboxError | None:
+    """Return an error if only the user may open a preview of this sandbox.
+
+    A page can leak data in ways that no policy covers, so this applies wherever framed outputs are refused.
+    """
     if sandbox.feature(Network).gate.policy.locked:
         why = "its network is locked"
     elif sandbox.settings.profile.outputs == "strict":
@@ -39,62 +47,71 @@ def refusal_for_code(sandbox: Sandbox) -> SandboxError | None:
 
 
 class PreviewRegistry:
+    """All the open previews of one gateway."""
+
     def __init__(self, folder: Path) -> None:
         self._by_key: dict[str, ActivePreview] = {}
-        self.doors = PreviewListeners(folder, partial(serve, self._by_key))
+        self.listeners = PreviewListeners(folder, partial(serve, self._by_key))
 
     def of(self, sandbox: Sandbox) -> list[ActivePreview]:
-        return sorted((e for e in self._by_key.values() if e.sandbox is sandbox), key=lambda e: (e.port, e.public))
+        """Return a sandbox's previews, in the order of their ports."""
+        own = (preview for preview in self._by_key.values() if preview.sandbox is sandbox)
+        return sorted(own, key=lambda preview: (preview.port, preview.public))
 
     def open(self, sandbox: Sandbox, port: int, public: bool, by: Principal, seconds: float | None) -> ActivePreview:
-        """Asking again gives the same one. Only the user, or whoever opened it, changes its lifetime by that."""
+        """Open a preview, or return the existing one. Only the user, or whoever opened it, can change its lifetime."""
         own = self.of(sandbox)
-        entry = next((entry for entry in own if (entry.port, entry.public) == (port, public)), None)
-        if entry is None:
+        preview = next((preview for preview in own if (preview.port, preview.public) == (port, public)), None)
+        if preview is None:
             if len(own) >= MAX_PREVIEWS:
                 raise SandboxError("too_many", f"A sandbox may have {MAX_PREVIEWS} previews.", "Unpreview one first.")
-            self.doors.open_for_jupyter()
-            entry = ActivePreview(sandbox, port, public, by)
-            self._by_key[entry.key] = entry
+            self.listeners.open_for_jupyter()
+            preview = ActivePreview(sandbox, port, public, by)
+            self._by_key[preview.key] = preview
+            log.debug("Opened a preview of port %d for %s, public: %s", port, by.label, public)
             sandbox.record("previewed", by=by.label, port=port, public=public, removed=False)
         if by.role is Role.USER:
-            entry.by = by
-        if seconds and by == entry.by:
-            if entry.timer:
-                entry.timer.cancel()
-            entry.expires = time.time() + seconds
-            entry.timer = asyncio.get_running_loop().call_later(seconds, self.end, entry)
-        return entry
+            preview.by = by
+        if seconds and by == preview.by:
+            if preview.timer:
+                preview.timer.cancel()
+            preview.expires = time.time() + seconds
+            preview.timer = asyncio.get_running_loop().call_later(seconds, self.end, preview)
+        return preview
 
-    def end(self, entry: ActivePreview, by: Principal | None = None) -> int:
-        """Returns how many connections it cut."""
-        del self._by_key[entry.key]
-        if entry.timer:
-            entry.timer.cancel()
+    def end(self, preview: ActivePreview, by: Principal | None = None) -> int:
+        """End a preview, and return how many connections that cut."""
+        log.debug("Ending the preview %s of port %d", preview.id, preview.port)
+        del self._by_key[preview.key]
+        if preview.timer:
+            preview.timer.cancel()
         if not self._by_key:
-            self.doors.close()
-        entry.sandbox.record("previewed", by=by and by.label, port=entry.port, public=entry.public, removed=True)
-        return entry.cut()
+            self.listeners.close()
+        preview.sandbox.record("previewed", by=by and by.label, port=preview.port, public=preview.public, removed=True)
+        return preview.cut()
 
     def enforce(self) -> None:
-        """A page that is open keeps the policy that it came with, so what narrows that must part it from its server."""
-        for entry in list(self._by_key.values()):
-            policy, is_users = entry.sandbox.feature(Network).gate.policy, entry.by.role is Role.USER
-            if policy.locked > entry.was_locked or (not is_users and refusal_for_code(entry.sandbox)):
-                self.end(entry)
+        """Apply the sandboxes' current rules to their previews.
+
+        An open page keeps the content security policy that it was loaded with. So when the rules become narrower, its
+        connections are cut.
+        """
+        for preview in list(self._by_key.values()):
+            policy = preview.sandbox.feature(Network).gate.policy
+            is_by_user = preview.by.role is Role.USER
+            is_newly_locked = policy.locked and not preview.was_locked
+            if is_newly_locked or (not is_by_user and refusal_unless_user(preview.sandbox)):
+                self.end(preview)
                 continue
-            earlier, entry.sources = entry.sources, content_sources(policy)
-            if not set(earlier) <= set(entry.sources):
-                entry.cut()
-                if not is_users:  # the user may have passed theirs on
-                    del self._by_key[entry.key]
-                    entry.key = new_key(entry.sandbox.identity.gateway)
-                    self._by_key[entry.key] = entry
-
-
-MAX_CONNECTIONS = 4096
-
-Serve = Callable[[Duplex, PreviewHandoff], Awaitable[None]]
+            earlier = preview.sources
+            preview.sources = content_sources(policy)
+            if not set(earlier) <= set(preview.sources):
+                log.debug("Cutting the connections of the preview %s, because its rules are narrower", preview.id)
+                preview.cut()
+                if not is_by_user:  # the user's keeps its key, since the user may have shared the URL
+                    del self._by_key[preview.key]
+                    preview.key = new_key(preview.sandbox.identity.gateway)
+                    self._by_key[preview.key] = preview
 
 
 class PreviewListeners:

@@ -5,7 +5,7 @@ import calendar
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -35,33 +35,37 @@ from .telemetry import SandboxTelemetry
 from .usage import UsageAccount
 
 _POLL_SECONDS = 0.25
+_NEAR_LIMIT = 0.9
+_ENDING_SOON_SECONDS = 120.0
+_WAIT_SECONDS = 3.0
+"""How long to wait for anything that a guest or an engine's daemon could delay."""
 
 
-async def stats(call: Call, request: m.Addressed) -> i.Stats:
+async def stats(call: Call, request: m.Addressed) -> Stats:
     return await _read_stats(call.sandbox.feature(SandboxTelemetry).account)
 
 
-async def check(call: Call, request: m.Addressed) -> i.Health:
+async def health(call: Call, request: m.Addressed) -> i.Health:
     sandbox = call.sandbox
     telemetry = call.gateway.telemetry
     if sandbox.box is None:
         return i.Health(
-            ok=False, warnings=[i.HealthWarning("starting", "The sandbox is starting.", "Try again in a moment.")]
+            ok=False, warnings=[HealthWarning("starting", "The sandbox is starting.", "Try again in a moment.")]
         )
-    found, fault = await asyncio.gather(stats(call, request), probe(sandbox.box.connection))
+    found, fault = await asyncio.gather(stats(call, request), _probe(sandbox.box.connection))
     quota_statuses = []
-    trouble = telemetry.recorder.trouble
+    write_error = telemetry.recorder.write_error
     try:
         quotas = sandbox.settings.quota
         quota_statuses = await telemetry.quota_statuses(
             sandbox.identity.owner, quotas, fresh=not call.principal.sandbox
         )
     except SandboxError as error:
-        trouble = error
-    warnings = [*filter(None, [fault]), *concerns(found, quota_statuses, sandbox.feature(Lifetime).deadline)]
-    if trouble:
+        write_error = error
+    warnings = [*filter(None, [fault]), *_limit_warnings(found, quota_statuses, sandbox.feature(Lifetime).deadline)]
+    if write_error:
         warnings.append(
-            i.HealthWarning("not_recorded", f"Events and use are not recorded. {trouble.message}", trouble.hint)
+            HealthWarning("not_recorded", f"Events and use are not recorded. {write_error.message}", write_error.hint)
         )
     return i.Health(ok=fault is None, warnings=warnings)
 
@@ -89,10 +93,11 @@ async def usage(call: Call, request: i.GetUsage) -> i.Usage:
     telemetry = call.gateway.telemetry
     principal = call.principal
     settings = await _settings(call, request.caller, DEFAULT_PROFILE)
-    live = [(account.running, account.sandbox.feature(BoxMonitor)) for account in telemetry.accounts.values()]
-    await asyncio.gather(
-        *(w for sampler, patrol in live if sampler for w in (sampler.sample(1), patrol.measure_disk(1)))
-    )
+    readings: list[Awaitable[object]] = []
+    for account in telemetry.accounts.values():
+        if sampler := account.running:
+            readings += [sampler.sample(1), account.sandbox.feature(BoxMonitor).measure_disk(1)]
+    await asyncio.gather(*readings)
     await telemetry.save()
     found = await telemetry.recorder.read(
         lambda history: history.sandbox_usage(principal.owner, principal.agent, request.name)
@@ -210,18 +215,12 @@ def _parse_time(text: str) -> float:
 
 HANDLERS = [
     pair(i.STATS, stats),
-    pair(i.HEALTH, check),
+    pair(i.HEALTH, health),
     pair(i.INFO, info),
     pair(i.USAGE, usage),
     pair(i.EVENTS, sandbox_events),
     pair(i.ALL_EVENTS, all_events),
 ]
-
-
-_NEAR_LIMIT = 0.9
-_ENDING_SOON_SECONDS = 120.0
-_WAIT_SECONDS = 3.0
-"""How long to wait for anything that a guest or an engine's daemon could delay."""
 
 
 async def _read_stats(account: UsageAccount) -> Stats:
@@ -265,7 +264,7 @@ async def _read_stats(account: UsageAccount) -> Stats:
     )
 
 
-async def probe(connection: AgentConnection) -> HealthWarning | None:
+async def _probe(connection: AgentConnection) -> HealthWarning | None:
     """Check that the guest agent answers. Return a warning if it does not."""
     try:
         async with asyncio.timeout(_WAIT_SECONDS):
@@ -281,7 +280,7 @@ async def probe(connection: AgentConnection) -> HealthWarning | None:
     return None
 
 
-def concerns(found: Stats, quota_statuses: list[QuotaStatus], expires: float | None) -> Iterator[HealthWarning]:
+def _limit_warnings(found: Stats, quota_statuses: list[QuotaStatus], expires: float | None) -> Iterator[HealthWarning]:
     """Yield a warning for each limit or quota that is nearly used up, and for a lifetime that ends soon."""
     for key, used, limit, remedy in (
         ("memory", found.memory + found.spare_memory, found.memory_limit, "Free some (files in /tmp count too)"),

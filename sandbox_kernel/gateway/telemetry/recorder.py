@@ -19,6 +19,14 @@ from ...errors import SandboxError
 from ...store.history import EventRow, History, SandboxRow
 from ...text import printable, wellformed
 
+T = TypeVar("T")
+BURST = 1000
+PER_SECOND = 50
+"""The rate limit is for each sandbox, kind and actor, so that a guest's flood drops none of the user's events."""
+_REPORT_DROPS_SECONDS = 10.0
+_PRUNE_EVERY = 5000
+_MAX_UNWRITTEN = 20_000
+
 log = logging.getLogger(__name__)
 
 MAX_TEXT = 500
@@ -63,16 +71,6 @@ class EventSanitizer:
         return text if fitting == shown else f"{text}…"
 
 
-T = TypeVar("T")
-
-BURST = 1000
-PER_SECOND = 50
-"""The rate limit is for each sandbox, kind and actor, so that a guest's flood drops none of the user's events."""
-_REPORT_DROPS_SECONDS = 10.0
-_PRUNE_EVERY = 5000
-_MAX_UNWRITTEN = 20_000
-
-
 @dataclass
 class _TokenBucket:
     tokens: float = field(default_factory=lambda: BURST)
@@ -107,7 +105,7 @@ class EventRecorder:
     """Queues the events of all sandboxes, and writes them to the history."""
 
     def __init__(self, history: History) -> None:
-        self.trouble: SandboxError | None = None
+        self.write_error: SandboxError | None = None
         """Why the last write failed, if it did."""
         self.written = asyncio.Event()
         """Set, and then replaced, when events have been written."""
@@ -127,7 +125,7 @@ class EventRecorder:
         if self._buckets[source, kind, by].take():
             self._pending.append((source, kind, time.time(), by, details))
 
-    def tell_of_drops(self, ending: EventSource | None = None) -> None:
+    def report_drops(self, ending: EventSource | None = None) -> None:
         """Queue an event for each count of dropped events that is due. Those of the source `ending` are due now."""
         now = time.monotonic()
         for (source, kind, by), bucket in list(self._buckets.items()):
@@ -147,10 +145,10 @@ class EventRecorder:
     async def write(self, sandboxes: Callable[[], list[SandboxRow]]) -> list[SandboxRow]:
         """Write the queued events and the sandboxes' rows, and return those rows. Do not cancel it.
 
-        On an error, set `trouble`, keep the events for the next call and return no rows.
+        On an error, set `write_error`, keep the events for the next call and return no rows.
         """
         async with self._lock:
-            self.tell_of_drops()
+            self.report_drops()
             rows = sandboxes()
             pending = self._pending
             self._pending = []
@@ -161,10 +159,10 @@ class EventRecorder:
                     await asyncio.to_thread(self._write, rows, pending, secrets)
             except SandboxError as error:
                 log.debug("Could not write %d events: %s", len(pending), error.message)
-                self.trouble = error
+                self.write_error = error
                 self._pending = (pending + self._pending)[:_MAX_UNWRITTEN]
                 return []
-            self.trouble = None
+            self.write_error = None
             if pending:
                 self.written.set()
                 self.written = asyncio.Event()

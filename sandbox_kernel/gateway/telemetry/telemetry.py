@@ -1,4 +1,8 @@
-"""What the rest of the gateway tells this package. With no quota, nothing here makes a start wait."""
+"""Saves each sandbox's events and usage, counts them for Prometheus, and enforces quotas.
+
+Each gateway enforces quotas on its own boxes, from the totals of all gateways. With no quota, nothing here delays a
+start.
+"""
 
 import asyncio
 import contextlib
@@ -28,18 +32,30 @@ from ..sandbox.sandbox import Sandbox
 from .recorder import EventRecorder, EventSource
 from .usage import INTERVAL, UsageAccount
 
+log = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 0.25
+_SAVE_SECONDS = 5.0
+"""How often usage is saved when there is no quota and no new event."""
+_MEASURE_STORAGE_SECONDS = 30.0
+_STORAGE_SLACK = 4 << 20
+"""How much a box may still write when storage is used up, so that it can start and delete files."""
+
 
 class MetricCounters:
-    """Counters by name and label. A label is always a word from this source, and never a guest's or a user's text."""
+    """The counts for Prometheus that have not yet been written, by name and label.
+
+    A label is always a word from this source code, and never a guest's or a user's text.
+    """
 
     def __init__(self) -> None:
         self.unwritten: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self.has_news = asyncio.Event()
+        self.changed = asyncio.Event()
 
     def add(self, name: str, label: object = "", amount: float = 1) -> None:
         if amount > 0:
             self.unwritten[name, str(label)] += amount
-            self.has_news.set()
+            self.changed.set()
 
     def add_event(self, kind: str, details: Mapping[str, object]) -> None:
         """Count an event, even one that the recorder drops."""
@@ -49,39 +65,34 @@ class MetricCounters:
             times = details.get("times")
             self.add("limits_exceeded", details["limit"], times if isinstance(times, int) else 1)
 
-    def add_use(self, earlier: UsageAmounts, now: UsageAmounts) -> None:
+    def add_usage(self, earlier: UsageAmounts, now: UsageAmounts) -> None:
         self.add("cpu_seconds", "", now.cpu_seconds - earlier.cpu_seconds)
         self.add("network_bytes", "sent", now.sent - earlier.sent)
         self.add("network_bytes", "received", now.received - earlier.received)
 
 
-_BATCH = 0.25
-_SAVE_EVERY = 5.0
-"""Where there is no quota and no event."""
-_WALK_EVERY = 30.0
-
-
 class Telemetry:
-    """One for each gateway."""
+    """The events, usage and quotas of all of one gateway's sandboxes."""
 
-    def __init__(self, places: RuntimePaths, snapshot_store: SnapshotStore) -> None:
+    def __init__(self, paths: RuntimePaths, snapshot_store: SnapshotStore) -> None:
         self._snapshot_store = snapshot_store
-        self._history = History(places)
+        self._history = History(paths)
         self.recorder = EventRecorder(self._history)
         self.counts = MetricCounters()
         self.accounts: dict[str, UsageAccount] = {}
-        """By id. One stays until its end has been written."""
-        self._workspaces = places.state / "workspaces"
+        """The accounts, by sandbox id. An account stays until its sandbox's end has been written."""
+        self._workspaces = paths.state / "workspaces"
         self._tasks = TaskSet()
-        self._rounds: asyncio.Task[None] | None = None
-        self._batch: asyncio.Task[None] | None = None
-        self._kept, self._walked = 0, -math.inf
-        self._walking = asyncio.Lock()
+        self._periodic_task: asyncio.Task[None] | None = None
+        self._batch_task: asyncio.Task[None] | None = None
+        self._stored_bytes = 0
+        self._stored_at = -math.inf
+        self._storage_lock = asyncio.Lock()
         self._rows: dict[str, SandboxRow] = {}
-        self._saved: dict[str, int] = {}
-        """Each sandbox's traffic, as it was last written."""
+        """Each sandbox's row, as it was last written."""
 
     def record_refusal(self, principal: Principal, sandbox: Sandbox | None, message: str) -> None:
+        """Record that a call was forbidden. With no sandbox, only an MCP client's refusals are recorded."""
         if sandbox:
             sandbox.record("permission-violated", by=principal.label, reason="forbidden", message=message)
         elif principal.agent:
@@ -91,82 +102,96 @@ class Telemetry:
     async def admit(self, account: UsageAccount, quotas: Sequence[Quota]) -> None:
         """Raise SandboxError if a quota allows no new box for this account."""
         quota_statuses = await self.quota_statuses(account.source.owner, quotas)
-        for standing in quota_statuses:
-            # One that has run may again, since only so can its files be deleted.
-            if not standing.left and not (standing.quota.name == "storage" and account.sampler):
-                report(account, standing)
-                raise standing.refusal()
-        ration_egress(account, quota_statuses, self._saved.get(account.source.sandbox, 0))
+        for status in quota_statuses:
+            # A sandbox that has run before may start with its storage used up, or its files could never be deleted.
+            if not status.left and not (status.quota.name == "storage" and account.sampler):
+                log.debug("Refused a box, because the %s quota is used up", status.quota.name)
+                _record_exceeded(account, status)
+                raise status.refusal()
+        _set_egress_allowance(account, quota_statuses, _traffic(self._rows.get(account.source.sandbox)))
 
-    def start_rounds(self) -> None:
+    def start_periodic_saves(self) -> None:
         """Save usage and enforce quotas regularly, for as long as there are accounts."""
-        if self._rounds is None or self._rounds.done():
-            self._rounds = self._tasks.spawn(self._go_round())
+        if self._periodic_task is None or self._periodic_task.done():
+            self._periodic_task = self._tasks.spawn(self._save_and_enforce())
 
     async def save(self) -> None:
-        """Write all that is known. A failure is left in `recorder.trouble`."""
+        """Write all queued events and current usage. A failure is not raised, but left in `recorder.write_error`."""
         await asyncio.shield(self._tasks.spawn(self._save()))
 
     async def quota_statuses(self, owner: str, quotas: Sequence[Quota], fresh: bool = True) -> list[QuotaStatus]:
-        """Unless `fresh`, they are as last saved."""
+        """Return how much of each quota is used. Without `fresh`, the figures are those that were last saved.
+
+        Raise SandboxError if the history cannot be written or read.
+        """
         if not quotas:
             return []
         if fresh:
             await self.save()
-        if self.recorder.trouble:
-            raise self.recorder.trouble.with_traceback(None)
+        if self.recorder.write_error:
+            raise self.recorder.write_error.with_traceback(None)
         if any(quota.name == "storage" for quota in quotas):
-            async with self._walking:
-                if fresh or time.monotonic() - self._walked > _WALK_EVERY:
-                    self._kept = await asyncio.to_thread(
-                        lambda: self._history.kept_bytes(self._workspaces) + self._snapshot_store.total_bytes()
-                    )
-                    self._walked = time.monotonic()
-        return await self.recorder.read(lambda history: history.quota_statuses(owner, quotas, self._kept))
+            async with self._storage_lock:
+                if fresh or time.monotonic() - self._stored_at > _MEASURE_STORAGE_SECONDS:
+                    self._stored_bytes = await asyncio.to_thread(self._measure_storage)
+                    self._stored_at = time.monotonic()
+        return await self.recorder.read(lambda history: history.quota_statuses(owner, quotas, self._stored_bytes))
 
     def add_event(self, source: EventSource, kind: str, by: str | None, details: Mapping[str, object]) -> None:
+        """Count an event, and queue it to be written soon."""
         self.counts.add_event(kind, details)
         self.recorder.add(source, kind, by, details)
-        if self._batch is None and kind != "created":  # that waits for a round, by when a kernel is up
-            self._batch = self._tasks.spawn(self._save_soon())
+        # "created" waits for the next periodic save, so that writing it does not slow a kernel's start.
+        if self._batch_task is None and kind != "created":
+            self._batch_task = self._tasks.spawn(self._save_soon())
+
+    def _measure_storage(self) -> int:
+        return self._history.kept_bytes(self._workspaces) + self._snapshot_store.total_bytes()
 
     async def _save_soon(self) -> None:
-        await asyncio.sleep(_BATCH)
-        self._batch = None
+        await asyncio.sleep(_BATCH_SECONDS)
+        self._batch_task = None
         await self._save()
 
     async def _save(self) -> None:
         for row in await self.recorder.write(self._changed_rows):
             id = row.usage.id
-            self.counts.add_use(self._rows[id].usage if id in self._rows else UsageAmounts(), row.usage)
-            self._rows[id], self._saved[id] = row, row.usage.sent + row.usage.received
+            self.counts.add_usage(self._rows[id].usage if id in self._rows else UsageAmounts(), row.usage)
+            self._rows[id] = row
             if row.usage.ended:
-                del self.accounts[id], self._rows[id], self._saved[id]
+                del self.accounts[id], self._rows[id]
 
     def _changed_rows(self) -> list[SandboxRow]:
         return [row for id, account in self.accounts.items() if (row := account.row()) != self._rows.get(id)]
 
-    async def _go_round(self) -> None:
+    async def _save_and_enforce(self) -> None:
         logs.current_sandbox.set(logs.NO_SANDBOX)
-        due = time.monotonic() + _SAVE_EVERY
+        due = time.monotonic() + _SAVE_SECONDS
         while self.accounts:
             await asyncio.sleep(INTERVAL)
-            # As the files now stand, so that a change to a quota needs no restart.
-            quotas = {a: a.sandbox.settings.quota for a in self.accounts.values() if a.has_quota}
+            # The current settings are used, so that a change to a quota needs no restart.
+            quotas = {each: each.sandbox.settings.quota for each in self.accounts.values() if each.has_quota}
             if any(quotas.values()) or self.recorder.has_events or time.monotonic() >= due:
-                due = time.monotonic() + _SAVE_EVERY
+                due = time.monotonic() + _SAVE_SECONDS
                 await self.save()
-            saved, known = dict(self._saved), dict[tuple[str, Sequence[Quota]], list[QuotaStatus]]()
-            for account, own in quotas.items():
-                try:
-                    if (key := (account.source.owner, own)) not in known:
-                        known[key] = await self.quota_statuses(*key, fresh=False)
-                except SandboxError as error:
-                    if sampler := account.running:
-                        sampler.connection.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
-                    continue
-                ration_egress(account, known[key], saved.get(account.source.sandbox, 0))
-                enforce(account, known[key])
+            await self._enforce(quotas)
+
+    async def _enforce(self, quotas: Mapping[UsageAccount, Sequence[Quota]]) -> None:
+        """Hold each account to its quotas. If they cannot be checked, its box is ended."""
+        saved_rows = dict(self._rows)
+        statuses: dict[tuple[str, Sequence[Quota]], list[QuotaStatus]] = {}
+        for account, own_quotas in quotas.items():
+            key = account.source.owner, own_quotas
+            try:
+                if key not in statuses:
+                    statuses[key] = await self.quota_statuses(*key, fresh=False)
+            except SandboxError as error:
+                if sampler := account.running:
+                    log.debug("Ending the box of %s, because its quotas cannot be checked", account.source.sandbox)
+                    sampler.connection.end(f"its quotas cannot be checked ({error.message.rstrip('.')})")
+                continue
+            _set_egress_allowance(account, statuses[key], _traffic(saved_rows.get(account.source.sandbox)))
+            _enforce_quotas(account, statuses[key])
 
 
 class SandboxTelemetry(Feature):
@@ -194,8 +219,9 @@ class SandboxTelemetry(Feature):
             if reason and reason is not sandbox.end_reason and not reason.was_asked_for:
                 sandbox.record("stopped", cause=reason.cause, message=reason.message)
 
-        box.connection.tasks.spawn(self.account.begin(box.connection).run()).add_done_callback(record_stop)
-        self._telemetry.start_rounds()
+        sampler = self.account.start_sampler(box.connection)
+        box.connection.tasks.spawn(sampler.run()).add_done_callback(record_stop)
+        self._telemetry.start_periodic_saves()
         yield
 
     def on_event(self, kind: str, details: Mapping[str, object]) -> None:
@@ -210,7 +236,7 @@ class SandboxTelemetry(Feature):
             sandbox.record("deleted", cause=reason.cause, message=reason.message, hint=reason.hint)
         if sandbox.identity.id in self._telemetry.accounts:
             self.account.ended = time.time()
-            self._telemetry.recorder.tell_of_drops(self.account.source)
+            self._telemetry.recorder.report_drops(self.account.source)
             await self._telemetry.save()
 
     def _open_account(self) -> None:
@@ -219,18 +245,16 @@ class SandboxTelemetry(Feature):
             self._telemetry.accounts[self._sandbox.identity.id] = self.account
 
 
-log = logging.getLogger(__name__)
-
-_SLACK = 4 << 20
-"""How much a box may still write when storage is used up, so that it can start and delete files."""
+def _traffic(row: SandboxRow | None) -> int:
+    return row.usage.sent + row.usage.received if row else 0
 
 
-def report(account: UsageAccount, status: QuotaStatus) -> None:
+def _record_exceeded(account: UsageAccount, status: QuotaStatus) -> None:
     quota = status.quota
     account.sandbox.record("limit-exceeded", limit="quota", quota=quota.name, value=quota.limit, message=status.cause)
 
 
-def ration_egress(account: UsageAccount, quota_statuses: list[QuotaStatus], counted: int) -> None:
+def _set_egress_allowance(account: UsageAccount, quota_statuses: list[QuotaStatus], counted: int) -> None:
     """Set how much more traffic the sandbox's gate may carry. `counted` is its own traffic in those statuses."""
     gate = account.gate
     tightest = min((s for s in quota_statuses if s.quota.name == "egress"), key=lambda s: s.left, default=None)
@@ -240,7 +264,7 @@ def ration_egress(account: UsageAccount, quota_statuses: list[QuotaStatus], coun
         gate.when_spent = Denial("quota", spent.cause, spent.hint)
 
 
-def enforce(account: UsageAccount, quota_statuses: list[QuotaStatus]) -> None:
+def _enforce_quotas(account: UsageAccount, quota_statuses: list[QuotaStatus]) -> None:
     """End the box if a quota is used up. The gate enforces egress, and storage ends only a box that keeps writing."""
     if not (sampler := account.running):
         return
@@ -251,9 +275,9 @@ def enforce(account: UsageAccount, quota_statuses: list[QuotaStatus]) -> None:
         name = status.quota.name
         if name == "storage":
             disk.look_soon()
-            sampler.disk_mark = disk.used if status.left else min(disk.used, sampler.disk_mark)
-        is_to_blame = name != "egress" and (name != "storage" or disk.used > sampler.disk_mark + _SLACK)
-        if is_to_blame and not status.left and sampler.connection.alive:
-            log.debug("Ending the box, because the %s quota is used up", name)
-            report(account, status)
+            sampler.disk_baseline = disk.used if status.left else min(disk.used, sampler.disk_baseline)
+        must_end = name != "egress" and (name != "storage" or disk.used > sampler.disk_baseline + _STORAGE_SLACK)
+        if must_end and not status.left and sampler.connection.alive:
+            log.debug("Ending the box of %s, because the %s quota is used up", account.source.sandbox, name)
+            _record_exceeded(account, status)
             sampler.connection.end(status.cause)

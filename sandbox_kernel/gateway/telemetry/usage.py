@@ -1,4 +1,4 @@
-"""What one sandbox has used over all its boxes, and when its limits acted."""
+"""Measures what one sandbox uses over all its boxes, and records when it hits a limit."""
 
 import asyncio
 import math
@@ -15,101 +15,115 @@ from .recorder import EventSource
 
 INTERVAL = 1.0
 _QUIET_SPACING = 0.25
-"""Between two readings of boxes that had done nothing when they were last read. They take turns."""
-_SHORTEST_SPAN = 0.2
-"""For a rate that is more than noise."""
+"""Seconds between two readings of idle boxes, which take turns."""
+_MIN_RATE_SECONDS = 0.2
+"""The shortest time over which the CPU percentage is computed. A shorter one would give only noise."""
 
 
 class BoxSampler:
-    """One box's readings."""
+    """Takes regular readings of one box, and adds up its CPU time and memory."""
 
     def __init__(self, sandbox: Sandbox, connection: AgentConnection, disk: DiskMeter) -> None:
         self.connection = connection
         self.began = time.monotonic()
         self.reading: Usage | None = None
-        self.cpu_seconds = self.cpu_percent = self.memory_hours = 0.0
-        self.disk_mark = disk.used
-        """What the sandbox held when the box began, or when there was last room in the storage quota."""
+        self.cpu_seconds = 0.0
+        self.cpu_percent = 0.0
+        self.memory_hours = 0.0
+        self.disk_baseline = disk.used
+        """The sandbox's disk usage when the box started, or when the storage quota last had space left."""
         self._sandbox = sandbox
         self._read_at = self.began
-        self._span = self.began, 0.0
-        self._last_cpu = 0.0, 0.0
-        self._counted = {"memory": 0, "processes": 0}
+        self._rate_start = self.began
+        self._cpu_at_rate_start = 0.0
+        self._last_cpu = (0.0, 0.0)
+        """The CPU seconds in the last two readings."""
+        self._recorded_hits = {"memory": 0, "processes": 0}
         self._sampling: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """As one of the link's tasks, so it is cancelled once the box has gone."""
+        """Take readings until cancelled. Run it as one of the connection's tasks, so that it ends with the box."""
         try:
-            looked = 0.0
+            last_sample = 0.0
             while True:
                 await asyncio.sleep(INTERVAL)
-                await self.connection.activity.wait_for_activity(looked, "gauges", _QUIET_SPACING)
-                looked = time.monotonic()
+                await self.connection.activity.wait_for_activity(last_sample, "gauges", _QUIET_SPACING)
+                last_sample = time.monotonic()
                 await self.sample()
         finally:
             self._add(self.connection.box.last_usage)
-            self.notice(Counters())
+            self._record_limit_hits(Counters())
 
-    async def sample(self, patience: float | None = None) -> None:
-        """Callers share one reading, which goes on if they stop waiting."""
+    async def sample(self, timeout: float | None = None) -> None:
+        """Take a reading now, and wait at most `timeout` for it. Concurrent callers share one reading."""
         if self.connection.alive:
             if self._sampling is None or self._sampling.done():
                 self._sampling = self.connection.tasks.spawn(self._sample())
-            await asyncio.wait([self._sampling], timeout=patience)
+            await asyncio.wait([self._sampling], timeout=timeout)
 
-    def notice(self, counters: Counters) -> None:
+    def _record_limit_hits(self, counters: Counters) -> None:
         own = self.connection.box.counters()
         counts = {
             "memory": max(counters.memory_kills or 0, own.memory_kills or 0, self.connection.memory_kills.count),
             "processes": max(counters.process_refusals or 0, own.process_refusals or 0),
         }
         for limit, count in counts.items():
-            if count > self._counted[limit]:
-                value, times = getattr(self.connection.limits, limit), count - self._counted[limit]
+            if count > self._recorded_hits[limit]:
+                value = getattr(self.connection.limits, limit)
+                times = count - self._recorded_hits[limit]
                 self._sandbox.record("limit-exceeded", limit=limit, value=value, times=times)
-                self._counted[limit] = count
+                self._recorded_hits[limit] = count
 
     async def _sample(self) -> None:
         self._add(await asyncio.to_thread(self.connection.box.usage))
-        self.notice(await self.connection.counters())
+        self._record_limit_hits(await self.connection.counters())
 
     def _add(self, reading: Usage | None) -> None:
         if reading is None:
             return
         now = time.monotonic()
-        held = (reading.memory + (self.reading or reading).memory) / 2
-        self.memory_hours += held / (1 << 30) * (now - self._read_at) / 3600
-        # A sum of processes falls for good when one leaves with nothing waiting for it, and for one reading
-        # when one is waited for while they are being added up.
+        mean_memory = (reading.memory + (self.reading or reading).memory) / 2
+        self.memory_hours += mean_memory / (1 << 30) * (now - self._read_at) / 3600
+        # A sum over processes can fall: permanently when one exits and is not waited for, and for one reading when one
+        # is waited for during the sum. So only growth above the last two readings counts.
         self.cpu_seconds += max(0.0, reading.cpu_seconds - max(self._last_cpu))
         self._last_cpu = self._last_cpu[1], reading.cpu_seconds
-        self.reading, self._read_at = reading, now
+        self.reading = reading
+        self._read_at = now
         self.connection.activity.note_cpu(self.cpu_seconds)
-        if (span := now - self._span[0]) >= _SHORTEST_SPAN:
-            self.cpu_percent, self._span = 100 * (self.cpu_seconds - self._span[1]) / span, (now, self.cpu_seconds)
+        elapsed = now - self._rate_start
+        if elapsed >= _MIN_RATE_SECONDS:
+            self.cpu_percent = 100 * (self.cpu_seconds - self._cpu_at_rate_start) / elapsed
+            self._rate_start = now
+            self._cpu_at_rate_start = self.cpu_seconds
 
 
 class UsageAccount:
+    """One sandbox's usage, over all its boxes."""
+
     def __init__(self, sandbox: Sandbox, gate: Gate, disk: DiskMeter) -> None:
         self.gate = gate
         self.disk = disk
         self.sandbox = sandbox
         self.source = EventSource(sandbox.identity.id, sandbox.identity.owner, gate.vault)
         self.sampler: BoxSampler | None = None
+        """The sampler of the latest box, even after that box has gone."""
         self.ended: float | None = None
-        self._earlier_cpu = self._earlier_memory = 0.0
+        self._earlier_cpu = 0.0
+        self._earlier_memory = 0.0
 
     @property
     def running(self) -> BoxSampler | None:
+        """The sampler of the box that is running now, if there is one."""
         return self.sampler if self.sampler and self.sampler.connection.alive else None
 
     @property
     def has_quota(self) -> bool:
-        """Or its box still has the ration of one."""
+        """Whether a running box has a quota, or still has the egress allowance of one that was removed."""
         return bool(self.sampler and (self.sandbox.settings.quota or self.gate.allowance < math.inf) and self.running)
 
-    def begin(self, connection: AgentConnection) -> BoxSampler:
-        """Call it once the last box has gone."""
+    def start_sampler(self, connection: AgentConnection) -> BoxSampler:
+        """Return a sampler for a new box. The previous box must have gone."""
         if self.sampler:
             self._earlier_cpu += self.sampler.cpu_seconds
             self._earlier_memory += self.sampler.memory_hours
@@ -117,7 +131,8 @@ class UsageAccount:
         return self.sampler
 
     def usage(self) -> SandboxUsage:
-        sandbox, sampler = self.sandbox, self.sampler
+        sandbox = self.sandbox
+        sampler = self.sampler
         return SandboxUsage(
             id=sandbox.identity.id,
             name=sandbox.identity.name,
@@ -132,7 +147,9 @@ class UsageAccount:
         )
 
     def row(self) -> SandboxRow:
-        sandbox, identity = self.sandbox, self.sandbox.identity
+        """Return the sandbox's row for the history."""
+        sandbox = self.sandbox
+        identity = sandbox.identity
         folder = sandbox.plan.workspace.path if sandbox.plan else ""
         shared = sorted(sandbox.shared_with)
         return SandboxRow(self.usage(), identity.kernel_id, identity.owner, shared, folder, self.sampler is not None)
