@@ -16,6 +16,7 @@ from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.cli.env_image import inventory
 from sandbox_kernel.engines.docker import address
 from sandbox_kernel.gateway.commands import job_ops
+from sandbox_kernel.gateway.commands.history import RunHistory
 from sandbox_kernel.planning import workspace
 from sandbox_kernel.policy.folders import HostFolders
 from sandbox_kernel.policy.regions import Region
@@ -125,7 +126,7 @@ def test_the_home_folder_is_no_workspace_in_any_letter_case(tmp_path, monkeypatc
 
 def test_a_job_gets_linuxs_signals_from_a_mac(monkeypatch):
     call = Mock()
-    entry = call.sandbox.runs.job.return_value
+    entry = call.sandbox.feature(RunHistory).job.return_value
     entry.process, entry.ended.wait, entry.ended.is_set = AsyncMock(), AsyncMock(), lambda: False
     names = typing.get_args(typing.get_type_hints(Kill)["signal"])
     monkeypatch.setattr(
