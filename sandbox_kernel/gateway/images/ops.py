@@ -144,7 +144,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
     use = sandbox.layers.use(f"promote {secrets.token_hex(4)}")
     snapshot_store = call.gateway.snapshot_store
     try:
-        record = await snapshots.take(call, None, use, False, True)
+        record = await snapshots.take_snapshot(call, None, use, with_variables=False, workspace=True)
         connection = (await sandbox.ensure_running(call.progress)).connection
         base = await to_thread_uncancellable(store.images.image_of, connection.box)
         forms = sandbox.feature(Network).gate.vault.every_form()
