@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+_CONCURRENT_ITEMS = 4
 
 
 class Interrupted(Exception):
@@ -68,6 +70,22 @@ async def wait_any(*events: asyncio.Event) -> None:
     finally:
         for wait in waits:
             wait.cancel()
+
+
+async def for_each_concurrently(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+    """Call `work` for each item, a few at once. The first failure cancels the rest, and is raised."""
+
+    async def worker() -> None:
+        for item in pending:
+            await work(item)
+
+    pending = iter(items)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_CONCURRENT_ITEMS):
+                group.create_task(worker())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 async def _wait_through_cancellation(*futures: asyncio.Future[Any]) -> None:

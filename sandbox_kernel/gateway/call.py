@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ..api.lifecycle import AgentGrant
 from ..api.messages import Event
@@ -24,9 +24,6 @@ from .sandbox.replacement import Replacement
 from .sandbox.sandbox import Sandbox
 
 _PROBE_INTERVAL = 1
-
-T = TypeVar("T")
-V = TypeVar("V")
 
 
 class InputStream:
@@ -75,15 +72,6 @@ class InputStream:
                 async with asyncio.timeout(_PROBE_INTERVAL):
                     return await self._records.put(record)
             await self._emit(Event())
-
-
-def argument(name: str, read: Callable[[V], T], value: V) -> T:
-    """Read an argument of a request with `read`. Turn its ValueError into a `bad_request` that uses `name`."""
-    try:
-        return read(value)
-    except ValueError as error:
-        cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
-        raise SandboxError("bad_request", f"The {name} is wrong: {cause}", "Correct it and try again.") from None
 
 
 @dataclass

@@ -6,17 +6,18 @@ import functools
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ..aio import TaskSet, to_thread_uncancellable
 from ..api.lifecycle import STATUS, CreateSandbox
-from ..api.paths import RuntimePaths
-from ..engines import EngineRegistry, Progress
+from ..api.paths import RuntimePaths, digest, machine_name
+from ..engines import BoxContext, EngineRegistry, Progress
 from ..errors import SandboxError, no_sandbox, sandbox_ended
 from ..hostfs.folders import remove_tree
 from ..policy.access import Principal, Role, Target, authorize
+from ..policy.regions import Region
 from ..store.net_log import NetLog
 from ..store.snapshots.store import SnapshotStore
 from ..store.store import Store
@@ -34,6 +35,7 @@ from .box.orphans import delete_sandbox_state, own_folder
 from .children.peer_links import PeerLinks
 from .children.tree import ChildReservation, SandboxTree
 from .heap import HeapTrimmer
+from .images.image_store import ImageStore
 from .lifecycle.lifetime import describe_what_is_deleted
 from .network.network import Network
 from .pool.budget import WarmBudget
@@ -152,6 +154,12 @@ class Gateway:
             if reference in names and not authorize(principal, STATUS, target):
                 return sandbox_ended(quoted(reference), reason.message, reason.hint)
         return None
+
+    def open_image_store(self, region: Region, variables: Mapping[str, str]) -> ImageStore:
+        """Return the images that this user has made on a region's engine. This blocks."""
+        context = BoxContext(self.id, "", self.folder, variables, region)
+        store_id = digest(machine_name(), str(self.places.state), self.owner)
+        return ImageStore(self.engines.images(context), context, store_id, self.snapshot_store.catalog, self.sandboxes)
 
     async def create(
         self,

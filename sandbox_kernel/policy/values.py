@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..errors import suggest
+from ..errors import SandboxError, suggest
 from ..text import format_size, printable, quoted
 from .hosts import Endpoint, parse_endpoint
 from .rules import Rule, parse_denial, parse_entry, to_ascii
@@ -25,12 +25,22 @@ _SECONDS = {
 }
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 MAX_LIST = 5000
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _IMAGE = re.compile(r"([A-Za-z0-9.-]+(:[0-9]+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
 # Each of these gives whoever reads it control of the unsandboxed server.
 _SERVER_TOKENS = re.compile(r"JUPYTERHUB_.*(TOKEN|KEY.*|SECRET)|JPY_API_TOKEN|JUPYTER_TOKEN|JPY_COOKIE_SECRET")
+
+
+def argument(name: str, read: Callable[[V], T], value: V) -> T:
+    """Read an argument of a request with `read`. Turn its ValueError into a `bad_request` that uses `name`."""
+    try:
+        return read(value)
+    except ValueError as error:
+        cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        raise SandboxError("bad_request", f"The {name} is wrong: {cause}", "Correct it and try again.") from None
 
 
 def _with_unit(value: object, example_unit: str) -> str:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from ..aio import to_thread_uncancellable
 from ..api import shared_gateway as s
 from ..errors import SandboxError
-from ..gateway.call import argument
 from ..policy.remote_policy import RemotePolicy
 from ..policy.rules import parse_entry
+from ..policy.values import argument
 from ..text import printable, quoted
 from ..wire.http import encode_response
 from .accounts import UserAccount

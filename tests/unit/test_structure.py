@@ -1,10 +1,13 @@
 """Rules about the package as a whole."""
 
 import ast
+import graphlib
+import re
 import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
+import grimp
 import pytest
 
 import sandbox_kernel
@@ -12,6 +15,8 @@ from sandbox_kernel.api.operations import OPERATIONS
 from sandbox_kernel.gateway.routes import HANDLERS
 
 ROOT = Path(sandbox_kernel.__file__).parent
+GATEWAY = "sandbox_kernel.gateway."
+HANDLER_MODULES = r"\w+\.(\w+_)?ops"
 SHARED = ("errors", "text", "wire/__init__", "wire/mux", "wire/filenames", "wire/records")
 DELIVERED = sorted(
     [
@@ -35,7 +40,53 @@ def is_delivered(node, package):
     return all(path.with_suffix(".py") in DELIVERED or path.parent / "__init__.py" in DELIVERED for path in needed)
 
 
-def test_every_operation_has_a_handler_and_no_handler_is_spare():
+@pytest.fixture(scope="module")
+def import_graph():
+    """Every import, including those inside functions and those that only the type checker sees."""
+    return grimp.build_graph("sandbox_kernel", "jupyter_ext", cache_dir=None)
+
+
+def importers_of(graph, pattern):
+    """Return the modules that import a gateway module whose name matches, without the gateway's prefix."""
+    targets = [name for name in graph.modules if re.fullmatch(re.escape(GATEWAY) + pattern, name)]
+    found = {name for target in targets for name in graph.find_modules_that_directly_import(target)}
+    return {name.removeprefix(GATEWAY) for name in found}
+
+
+def without_handlers(modules):
+    return {name for name in modules if not re.fullmatch(HANDLER_MODULES, name)}
+
+
+def test_no_import_goes_in_a_circle(import_graph):
+    imported = {name: import_graph.find_modules_directly_imported_by(name) - {name} for name in import_graph.modules}
+    order = list(graphlib.TopologicalSorter(imported).static_order())  # a CycleError names the circle
+    assert order.index(f"{GATEWAY}sandbox.owner") < order.index(f"{GATEWAY}daemon")
+
+
+@pytest.mark.parametrize(
+    ("imported", "importers"),
+    [
+        (HANDLER_MODULES, {"routes"}),
+        ("call", {"server"}),
+        ("gateway", {"call", "daemon", "metrics_exporter", "server"}),
+        ("assemble", {"gateway"}),
+    ],
+)
+def test_within_a_feature_only_the_handlers_know_the_whole_gateway(import_graph, imported, importers):
+    assert without_handlers(importers_of(import_graph, imported)) == importers
+
+
+def test_only_the_sandbox_talks_to_its_owner_task():
+    users = {path.name for path in (ROOT / "gateway").rglob("*.py") if re.search(r"\bBoxOwner\b", path.read_text())}
+    assert users == {"owner.py", "sandbox.py"}
+
+
+def test_notices_have_one_way_to_the_relay():
+    users = {path.name for path in (ROOT / "gateway").rglob("*.py") if "relay.notify" in path.read_text()}
+    assert users == {"notices.py"}
+
+
+def test_every_operation_has_a_handler_and_no_handler_is_left_over():
     assert HANDLERS.keys() == OPERATIONS.keys()
 
 

@@ -4,14 +4,13 @@ import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable
 
-from ...aio import to_thread_uncancellable
+from ...aio import for_each_concurrently, to_thread_uncancellable
 from ...errors import SandboxError
 from ...policy.folders import LAYER
 from ...store.snapshots import manifest as manifests
 from ...store.snapshots.blobs import BlobBatch, Blobs
 from ...store.snapshots.folders import stat_object
 from ...store.snapshots.manifest import Manifest
-from ..files.transfer import for_each_concurrently
 from .guest_files import FileToWrite, GuestFiles
 
 _FILES_PER_WRITE = 100

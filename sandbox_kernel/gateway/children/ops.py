@@ -19,9 +19,9 @@ from ...planning import Plan
 from ...policy import spawn, values
 from ...policy.access import authorize
 from ...policy.rules import RuleEntry
-from ...policy.values import parse_duration
+from ...policy.values import argument, parse_duration
 from ...text import printable, quoted
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..lifecycle import create_ops, ops
 from ..network import env_ops
 from ..network import ops as network_ops

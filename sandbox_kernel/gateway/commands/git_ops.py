@@ -16,9 +16,10 @@ from ...engines import Mount
 from ...errors import SandboxError, suggest
 from ...planning.etc import expand_home
 from ...policy.folders import within
+from ...policy.values import argument
 from ...text import TailBuffer, printable, quoted
 from ..box.connection import AgentConnection, Command, probe
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..network.network import Network
 from . import git, ops
 

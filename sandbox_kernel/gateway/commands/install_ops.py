@@ -14,8 +14,9 @@ from ...api import commands as c
 from ...errors import SandboxError
 from ...policy import packages
 from ...policy.rules import parse_entry
+from ...policy.values import argument
 from ..box.connection import AgentConnection, Command, probe
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..images import package_ops
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox

@@ -11,10 +11,11 @@ from ...api import commands as c
 from ...api import messages as m
 from ...errors import SandboxError
 from ...policy import values
+from ...policy.values import argument
 from ...text import HeadTailBuffer
 from ..box import exits
 from ..box.connection import AgentConnection, Process
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..sandbox.sandbox import Sandbox
 from . import ops
 from .history import RunHistory, RunRecord

@@ -16,12 +16,12 @@ from ...api import messages as m
 from ...errors import SandboxError
 from ...planning.etc import expand_home
 from ...policy import values
-from ...policy.values import parse_duration
+from ...policy.values import argument, parse_duration
 from ...text import HeadTailBuffer
 from ...wire import records
 from ..box import exits
 from ..box.connection import AgentConnection, Command, Process
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..sandbox.notices import ABOUT_CODE
 from .history import RunHistory, RunRecord
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from ...aio import TaskSet, to_thread_uncancellable
+from ...aio import TaskSet, for_each_concurrently, to_thread_uncancellable
 from ...api import files as f
 from ...errors import SandboxError
 from ...hostfs.diff import ChangeKind, diff
@@ -24,7 +24,7 @@ from ..box.guest_files import GuestFiles, escape_path, printable_path
 from ..sandbox.feature import Feature
 from ..sandbox.sandbox import Sandbox
 from .host_access import AllowedPaths, translate_host_errors
-from .transfer import TransferProgress, for_each_concurrently, list_uploadable, require_room, upload_entry
+from .transfer import TransferProgress, list_uploadable, require_room, upload_entry
 
 _SKIPPED = frozenset({".git", "node_modules", "__pycache__", ".venv", ".DS_Store"})
 

@@ -11,9 +11,10 @@ from ...hostfs import reviews
 from ...hostfs.symlinks import resolve
 from ...policy.folders import within
 from ...policy.mounts import MAX_MOUNTS, read_mount
+from ...policy.values import argument
 from ...store import saved_policy
 from ...text import printable
-from ..call import Call, argument, pair
+from ..call import Call, pair
 
 
 async def change(call: Call, request: ChangeMounts) -> Mounts:

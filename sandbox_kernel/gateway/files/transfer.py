@@ -1,6 +1,5 @@
 """Upload and download files and folders, several files at a time, and report the progress."""
 
-import asyncio
 import contextlib
 import io
 import os
@@ -8,10 +7,9 @@ import posixpath
 import shutil
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
-from ...aio import to_thread_uncancellable
+from ...aio import for_each_concurrently, to_thread_uncancellable
 from ...api.files import SkippedFile, Transfer
 from ...api.messages import Event
 from ...errors import SandboxError
@@ -23,11 +21,8 @@ from ...text import format_size
 from ..box.guest_files import FileReply, FileToWrite, GuestEntry, GuestFiles, escape_path, file_error, printable_path
 from .host_access import RUN_BY_HOST, AllowedPaths, translate_host_errors
 
-T = TypeVar("T")
-
 _CHUNK_SIZE = 1 << 20
 """How much a thread reads or writes at a time. No thread ever waits for a guest, which could then block them all."""
-_CONCURRENT_FILES = 4
 _REPORT_INTERVAL = 0.1
 _MAX_SKIPPED = 100
 _SPECIAL_FILE = "it is a pipe, a socket or a device"
@@ -74,22 +69,6 @@ class TransferProgress:
             skipped=self._skipped,
             skipped_count=self._skipped_count,
         )
-
-
-async def for_each_concurrently(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
-    """Call `work` for each item, a few at once. The first failure cancels the rest, and is raised."""
-
-    async def worker() -> None:
-        for item in pending:
-            await work(item)
-
-    pending = iter(items)
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(_CONCURRENT_FILES):
-                group.create_task(worker())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
 
 
 async def upload(files: GuestFiles, allowed: AllowedPaths, target: str, progress: TransferProgress) -> str:

@@ -14,20 +14,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from ... import engines
 from ...api import images as i
-from ...api.messages import Caller
-from ...api.paths import digest, machine_name
-from ...engines import OWN_IMAGE_PREFIX, BoxContext, Image
+from ...engines import OWN_IMAGE_PREFIX, BoxContext, Image, Images
 from ...errors import SandboxError, suggest
-from ...hostfs.settings_files import load_settings
 from ...policy import values
-from ...policy.regions import HOST_IMAGE, Region
-from ...policy.schema import DEFAULT_PROFILE
-from ...store.snapshots.catalog import add_use
+from ...policy.regions import HOST_IMAGE
+from ...store.snapshots.catalog import Catalog, add_use
 from ...text import printable, quoted
 from ..box.layers import IMAGE
-from ..gateway import Gateway
 from ..sandbox.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
@@ -85,16 +79,15 @@ def new_name(text: str) -> str:
 class ImageStore:
     """Lists, names and removes this user's images on one engine."""
 
-    def __init__(self, gateway: Gateway, region: Region, variables: Mapping[str, str]) -> None:
-        self.box_context = BoxContext(gateway.id, "", gateway.folder, variables, region)
-        self.images = gateway.engines.images(self.box_context)
-        self._gateway = gateway
-        self._catalog = gateway.snapshot_store.catalog
-        self._store = digest(machine_name(), str(gateway.places.state), gateway.owner)
-
-    @classmethod
-    def of(cls, gateway: Gateway, caller: Caller, region: Region) -> "ImageStore":
-        return cls(gateway, region.at_home(caller.home), caller.variables)
+    def __init__(
+        self, images: Images, box_context: BoxContext, store_id: str, catalog: Catalog, sandboxes: Mapping[str, Sandbox]
+    ) -> None:
+        """`store_id` tells this store's images from other users'. `sandboxes` is the gateway's own table."""
+        self.images = images
+        self.box_context = box_context
+        self._store = store_id
+        self._catalog = catalog
+        self._sandboxes = sandboxes
 
     def labels(self, metadata: ImageMetadata) -> dict[str, str]:
         return {_STORE_LABEL: self._store, _METADATA_LABEL: metadata.encode()}
@@ -123,7 +116,7 @@ class ImageStore:
         Another gateway's sandbox is listed only for a derived image.
         """
         named: list[tuple[str | None, str]] = []
-        for sandbox in list(self._gateway.sandboxes.values()):
+        for sandbox in list(self._sandboxes.values()):
             layer = sandbox.layers.layer
             plan = sandbox.plan
             own = [*sandbox.layers.origin_image, *((layer.image, layer.base_image) if layer else ())]
@@ -204,16 +197,6 @@ class ImageStore:
             if metadata and _canonical(metadata.name) in map(_canonical, image.names)
             else None
         )
-
-
-def reclaim(gateway: Gateway, caller: Caller) -> list[str]:
-    """Call `ImageStore.reclaim` on each of the caller's engines that answers."""
-    settings, _ = load_settings(caller, DEFAULT_PROFILE, {}, gateway.write_history)
-    removed = []
-    for region in {(r.host, r.cert_path): r for r in (Region(), *settings.regions.values())}.values():
-        with contextlib.suppress(engines.EngineUnavailable):
-            removed += ImageStore.of(gateway, caller, region).reclaim()
-    return removed
 
 
 def is_same_name(one: str, other: str) -> bool:

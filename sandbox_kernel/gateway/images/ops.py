@@ -22,8 +22,9 @@ from ...policy import values
 from ...policy.folders import LAYER
 from ...policy.regions import HOST_IMAGE
 from ...policy.settings import Settings
+from ...policy.values import argument
 from ...text import HeadTailBuffer, TailBuffer, printable, quoted
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..commands import ops
 from ..lifecycle import create_ops
 from ..network.network import Network
@@ -139,7 +140,7 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
             'This sandbox runs on image = "host", which is your own machine\'s programs and cannot go into an image.',
             "Create one with `--image`, such as one from `image build`, install the packages there, and promote that.",
         )
-    store = await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables)
+    store = await to_thread_uncancellable(call.gateway.open_image_store, plan.box.region, plan.engine_variables)
     await to_thread_uncancellable(store.check_name, name)
     use = sandbox.layers.use(f"promote {secrets.token_hex(4)}")
     snapshot_store = call.gateway.snapshot_store
@@ -194,7 +195,8 @@ def _settings(call: Call, request: i.ImageRequest) -> Settings:
 
 async def _open_store(call: Call, request: i.ImageRequest) -> tuple[Settings, ImageStore]:
     settings = await asyncio.to_thread(_settings, call, request)
-    return settings, await to_thread_uncancellable(ImageStore.of, call.gateway, request.caller, settings.region)
+    region = settings.region.at_home(request.caller.home)
+    return settings, await to_thread_uncancellable(call.gateway.open_image_store, region, request.caller.variables)
 
 
 async def _open_store_if_any(call: Call, request: i.ImageRequest) -> ImageStore | None:

@@ -60,7 +60,7 @@ async def install(call: Call, request: c.Install, names: Sequence[str]) -> c.Exe
     plan = box.plan
     check(call, request.manager)
     layer = sandbox.layer
-    store = await to_thread_uncancellable(ImageStore, call.gateway, plan.box.region, plan.engine_variables)
+    store = await to_thread_uncancellable(call.gateway.open_image_store, plan.box.region, plan.engine_variables)
     build = await to_thread_uncancellable(DerivedImageBuild, store, sandbox, box.connection, plan)
     is_pending = False
     held = await to_thread_uncancellable(store.hold, sandbox, build.name)

@@ -23,8 +23,8 @@ from ...hostfs.settings_files import load_settings
 from ...policy import values
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
-from ...policy.values import parse_duration
-from ..call import Call, argument, pair
+from ...policy.values import argument, parse_duration
+from ..call import Call, pair
 from ..children.tree import ChildReservation
 from ..network import ops as network
 from ..network import secret_ops

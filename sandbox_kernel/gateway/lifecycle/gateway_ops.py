@@ -27,8 +27,9 @@ from ...errors import SandboxError
 from ...hostfs.settings_files import load_for_sandbox, load_settings
 from ...policy import values
 from ...policy.access import Principal, Role
+from ...policy.values import argument
 from ...store.repair import check_all
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..commands import ops
 from . import ops as lifecycle
 

@@ -31,9 +31,9 @@ from ...hostfs.folders import empty_tree, remove_tree
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.settings import Settings
-from ...policy.values import parse_duration
+from ...policy.values import argument, parse_duration
 from ...text import format_duration, format_size, printable, quoted, wellformed
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..children import tree
 from ..children.peer_links import host_of
 from ..monitor.monitor import BoxMonitor

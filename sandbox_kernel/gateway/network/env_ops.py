@@ -6,8 +6,9 @@ from ...api import commands as c
 from ...api import messages as m
 from ...errors import SandboxError, suggest
 from ...policy import values
+from ...policy.values import argument
 from ...text import quoted
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from .network import Network
 
 MAX_BYTES = 120 * 1024

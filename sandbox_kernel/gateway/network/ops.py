@@ -37,10 +37,11 @@ from ...policy.rules import (
     rule_for,
 )
 from ...policy.settings import REQUEST
+from ...policy.values import argument
 from ...store import saved_policy
 from ...store.net_log import MAX_ROWS
 from ...text import printable, quoted
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..children import tree
 from ..children.peer_links import PeerLink
 from ..ports.port_forwards import PortForwards

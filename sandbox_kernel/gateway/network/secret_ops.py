@@ -17,9 +17,10 @@ from ...errors import SandboxError, suggest
 from ...planning.masking import MaskedFile
 from ...policy import secrets, values
 from ...policy.dotenv import Key
+from ...policy.values import argument
 from ...store.key_records import CredentialChoice
 from ...text import printable, quoted
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..sandbox.sandbox import Sandbox
 from . import file_keys
 from .network import Network

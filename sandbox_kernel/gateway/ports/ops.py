@@ -11,10 +11,10 @@ from ...errors import SandboxError, destroyed
 from ...policy import previews
 from ...policy.access import Role
 from ...policy.previews import PreviewSettings
-from ...policy.values import parse_duration
+from ...policy.values import argument, parse_duration
 from ...text import printable
 from ..box.connection import AgentConnection
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from .port_forwards import PortForwards
 from .preview import PATH_MODE, ActivePreview
 from .registry import PreviewListeners, refusal_unless_user

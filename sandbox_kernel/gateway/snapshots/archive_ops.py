@@ -17,12 +17,13 @@ from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.safe_dir import SafeDir
 from ...policy import values
+from ...policy.values import argument
 from ...store.snapshots import archive
 from ...store.snapshots.blobs import BatchCancelled, BlobBatch
 from ...store.snapshots.catalog import SnapshotRecord, find_snapshot
 from ...text import printable, wellformed
 from ..box import storage_limits
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from . import ops, save, volume_ops
 
 T = TypeVar("T")

@@ -15,13 +15,14 @@ from ...planning import Plan
 from ...policy import values
 from ...policy.access import Role, authorize
 from ...policy.schema import DEFAULT_PROFILE
+from ...policy.values import argument
 from ...store.snapshots.catalog import SnapshotRecord, StorageUse, find_snapshot
 from ...store.snapshots.store import SnapshotStore
 from ...store.snapshots.workspace import plan_restore
 from ...store.snapshots.workspace import restore as restore_files
 from ...text import printable, quoted, wellformed
 from ..box import compatibility
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..kernels import namespace
 from ..kernels.notebook import Kernels
 from ..network.network import Network

@@ -1,17 +1,21 @@
 """The operations that create, list and delete volumes, and `prune`, which frees space."""
 
 import asyncio
+import contextlib
 import os
 
 from ...aio import to_thread_uncancellable
 from ...api import messages as m
 from ...api import snapshots as s
+from ...engines import EngineUnavailable
 from ...errors import SandboxError
 from ...hostfs.errors import translate_os_errors
 from ...hostfs.folders import disk_use
 from ...hostfs.settings_files import load_settings
 from ...policy import values
+from ...policy.regions import Region
 from ...policy.schema import DEFAULT_PROFILE
+from ...policy.values import argument
 from ...store.relocation import known_folders
 from ...store.snapshots.blobs import StorageAllowance
 from ...store.snapshots.catalog import VolumeRecord, find_snapshot
@@ -19,8 +23,7 @@ from ...store.snapshots.manifest import size_of
 from ...store.snapshots.store import SnapshotStore
 from ...text import wellformed
 from ..box import storage_limits
-from ..call import Call, argument, pair
-from ..images.image_store import reclaim
+from ..call import Call, pair
 
 _GARBAGE_LOCK_TIMEOUT = 30
 
@@ -98,7 +101,7 @@ async def prune(call: Call, request: s.Prune) -> s.PruneResult:
             snapshot_store.volumes.delete(volume)
         if not snapshot_store.collect_garbage(_GARBAGE_LOCK_TIMEOUT, thoroughly=True):
             raise SandboxError("in_use", "A snapshot is being saved or read.", "Try again when that is over.")
-        images = reclaim(call.gateway, request.caller)
+        images = _reclaim_images(call, request.caller)
         after = on_disk()
         return s.PruneResult(max(0, before - after), after, [volume.name for volume in gone], images)
 
@@ -123,6 +126,17 @@ def _describe(snapshot_store: SnapshotStore, volume: VolumeRecord) -> s.Volume:
         writers=sorted({use.name for use in uses if use.writes}),
         readers=sorted({use.name for use in uses if not use.writes}),
     )
+
+
+def _reclaim_images(call: Call, caller: m.Caller) -> list[str]:
+    """Remove the unused images on each of the caller's engines that answers, and return their names. This blocks."""
+    settings, _ = load_settings(caller, DEFAULT_PROFILE, {}, call.gateway.write_history)
+    regions = {(region.host, region.cert_path): region for region in (Region(), *settings.regions.values())}
+    removed = []
+    for region in regions.values():
+        with contextlib.suppress(EngineUnavailable):
+            removed += call.gateway.open_image_store(region.at_home(caller.home), caller.variables).reclaim()
+    return removed
 
 
 HANDLERS = [

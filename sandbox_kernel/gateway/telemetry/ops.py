@@ -20,12 +20,12 @@ from ...policy.access import authorize
 from ...policy.quotas import QuotaStatus
 from ...policy.schema import DEFAULT_PROFILE
 from ...policy.settings import Settings
-from ...policy.values import parse_duration
+from ...policy.values import argument, parse_duration
 from ...store.history import EventFilter, total_usage
 from ...text import format_size, quoted
 from ...version import __version__
 from ..box.connection import AgentConnection
-from ..call import Call, argument, pair
+from ..call import Call, pair
 from ..commands import ops
 from ..lifecycle import create_ops
 from ..lifecycle.lifetime import Lifetime
