@@ -85,12 +85,22 @@ def test_folders():
         found = (re.match(rf"{top}([a-z]\w*(/|\.py$))", path) for path in tracked)
         return {match[1] for match in found if match}
 
+    in_gateway = below("sandbox_kernel/gateway/") | {"__main__.py"}
+    assert first_column("explanation/architecture.md", "In `gateway/`") == in_gateway
     for heading, top in (("In `sandbox_kernel/`", "sandbox_kernel/"), ("Beside it", "")):
         assert first_column("explanation/architecture.md", heading) == below(top) - {"sandbox_kernel/"}
         for listed, job in rows("explanation/architecture.md", heading):
             inner = {name for folder in names(listed) for name in below(top + folder) if name.endswith("/")}
-            if top or "jupyter_ext/" in listed:
+            if (top or "jupyter_ext/" in listed) and listed != "`gateway/`":
                 assert {name for name in names(job) if name.endswith("/")} == inner, listed
+
+
+def test_the_steps_of_a_start_name_functions_that_exist():
+    steps = rows("explanation/architecture.md", "Step")
+    assert len(steps) > 5
+    for _, where, _ in steps:
+        path, function = re.findall("`(.*?)`", where)
+        assert f"def {function}(" in (DOCS.parent / "sandbox_kernel" / path).read_text()
 
 
 def test_operations_and_who_may_call_them():
