@@ -125,7 +125,9 @@ IMAGE_LIST = Operation(
 IMAGE_DELETE = Operation(
     "image-delete", DeleteImage, Image, "Delete an image that `image list` shows.", positional=("name",)
 )
-STAND_IN = Operation("stand-in", FindFallbackImage, FallbackImage, "Name the fallback image for `host`.", faces=PRIVATE)
+FALLBACK_IMAGE = Operation(
+    "fallback-image", FindFallbackImage, FallbackImage, "Name the fallback image for `host`.", faces=PRIVATE
+)
 PROMOTE = Operation(
     "promote",
     Promote,

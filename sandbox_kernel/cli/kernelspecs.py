@@ -16,7 +16,7 @@ import click
 from jupyter_core.paths import ENV_JUPYTER_PATH, jupyter_data_dir
 
 from .. import client
-from ..api.images import STAND_IN, FindFallbackImage
+from ..api.images import FALLBACK_IMAGE, FindFallbackImage
 from ..api.lifecycle import DoctorCheck
 from ..client.kernel import BUILT_IN, PROVISIONER
 from ..errors import SandboxError, suggest
@@ -103,7 +103,7 @@ async def _add(connection: client.Connection, options: _AddOptions, base_image: 
         suffixes.append(profile)
 
     program = client.read_config(config, original.resource_dir).kernel
-    image = await connection.call(STAND_IN, FindFallbackImage(caller=caller, profile=profile, program=program))
+    image = await connection.call(FALLBACK_IMAGE, FindFallbackImage(caller=caller, profile=profile, program=program))
     needs_build = image.is_needed or options.build_image or bool(base_image)
     if needs_build and program and not Path(program.argv[0]).name.startswith("python"):
         message = f"The kernel {quoted(options.wrap or '')} is not a Python package, so it would not be in the image."

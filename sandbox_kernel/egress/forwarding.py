@@ -260,7 +260,7 @@ class Forwarder:
         """Tell the observer which secrets were used, and which were withheld."""
         observer = self.gate.observer
         endpoint = self.connection.endpoint
-        observer.tally(endpoint).secrets |= substitution.used
+        observer.traffic_count(endpoint).secrets |= substitution.used
         for name in substitution.withheld.keys() - substitution.used:
             observer.withheld(endpoint, name, substitution.withheld[name])
 

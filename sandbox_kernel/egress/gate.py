@@ -60,7 +60,7 @@ class GateObserver(Protocol):
     def opened(self, endpoint: Endpoint) -> None:
         """Note that a connection was made."""
 
-    def tally(self, endpoint: Endpoint) -> TrafficCount:
+    def traffic_count(self, endpoint: Endpoint) -> TrafficCount:
         """Return the count to add to. It is asked for each read and write, as a connection may outlast its cell."""
 
 
@@ -113,7 +113,7 @@ class EgressConnection:
         if self._is_cut:
             raise ConnectionAbortedError
         self.last_used = time.monotonic()
-        return self._gate.observer.tally(self.endpoint)
+        return self._gate.observer.traffic_count(self.endpoint)
 
 
 class Gate:

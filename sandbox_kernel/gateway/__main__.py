@@ -54,7 +54,7 @@ def main() -> None:
     from . import logs
 
     logs.configure()
-    places = RuntimePaths(Path(state), Path(runtime))
+    runtime_paths = RuntimePaths(Path(state), Path(runtime))
     if command == "serve":
         from ..planning.agent_bundle import build_aside
 
@@ -71,12 +71,12 @@ def main() -> None:
             threading.Thread(target=interpreters.warm_up, args=[home], daemon=True).start()
         from .daemon import serve
 
-        work = serve(places, engines, built())
+        work = serve(runtime_paths, engines, built())
     else:
         from ..engines import default_engines
         from .box.orphans import sweep
 
-        work = sweep(places, default_engines())
+        work = sweep(runtime_paths, default_engines())
     gc.freeze()  # a full collection would otherwise spend about 40 ms on the imported modules
     gc.enable()
     asyncio.run(work)

@@ -34,24 +34,24 @@ _OPEN_FILES = (65536, 10240)
 """The limits on open files to try. macOS starts with 256, and may refuse the first even with no hard limit."""
 
 
-async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> None:
+async def serve(runtime_paths: RuntimePaths, engines: EngineRegistry, agent: bytes) -> None:
     """Run the gateway on the listening socket that is standard input. Exit the process when it stops."""
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _prepare_process()
     identity = new_id()
-    folder = RuntimeFolder(places, identity, listener)
+    folder = RuntimeFolder(runtime_paths, identity, listener)
     logs.configure(folder.log)
     log.info("The gateway %s has started as process %d", identity, os.getpid())
     await folder.claim()
-    janitor = _start_janitor(places)
-    gateway = Gateway(identity, places, folder.path, Store(places), engines, serve_connection, agent)
+    janitor = _start_janitor(runtime_paths)
+    gateway = Gateway(identity, runtime_paths, folder.path, Store(runtime_paths), engines, serve_connection, agent)
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, gateway.stopping.set)
-    await sweep_sockets(places)
+    await sweep_sockets(runtime_paths)
     tasks = TaskSet()
-    gateway.swept = tasks.spawn(sweep_sandboxes(places, gateway.store, engines))
+    gateway.swept = tasks.spawn(sweep_sandboxes(runtime_paths, gateway.store, engines))
     exporter = MetricsExporter(gateway)
     exporting = tasks.spawn(exporter.run())
 
@@ -61,7 +61,7 @@ async def serve(places: RuntimePaths, engines: EngineRegistry, agent: bytes) -> 
     await folder.listen(accept)
     upkeep = TaskSet()
     upkeep.spawn(folder.keep(accept, lambda: _restore_sockets(gateway)))
-    upkeep.spawn(maintain_stores(places, gateway.store, gateway.snapshot_store))
+    upkeep.spawn(maintain_stores(runtime_paths, gateway.store, gateway.snapshot_store))
     await gateway.stopping.wait()
     log.info("The gateway %s is stopping", identity)
     await upkeep.cancel()
@@ -110,9 +110,17 @@ def _prepare_process() -> None:
     asyncio.get_running_loop().set_default_executor(Workers(64))
 
 
-def _start_janitor(places: RuntimePaths) -> subprocess.Popen[bytes]:
+def _start_janitor(runtime_paths: RuntimePaths) -> subprocess.Popen[bytes]:
     """Start a shell that waits on a pipe. If the gateway is killed, the pipe closes and the shell runs a sweep."""
-    sweep = [sys.executable, "-P", "-m", "sandbox_kernel.gateway", "sweep", str(places.state), str(places.runtime)]
+    sweep = [
+        sys.executable,
+        "-P",
+        "-m",
+        "sandbox_kernel.gateway",
+        "sweep",
+        str(runtime_paths.state),
+        str(runtime_paths.runtime),
+    ]
     # The command is in the environment so that a search for the gateway's process finds only the gateway.
     env = {**os.environ, **{f"W{index}": word for index, word in enumerate(sweep)}}
     script = "read _; exec " + " ".join(f'"$W{index}"' for index in range(len(sweep)))

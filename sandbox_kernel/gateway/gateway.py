@@ -63,7 +63,7 @@ class Gateway:
     def __init__(
         self,
         id: str,
-        places: RuntimePaths,
+        runtime_paths: RuntimePaths,
         folder: Path,
         store: Store,
         engines: EngineRegistry,
@@ -73,15 +73,15 @@ class Gateway:
         """`folder` is the gateway's runtime folder. `serve` answers the calls that a guest makes."""
         self.id = id
         self.owner = str(os.getuid())
-        self.places = places
+        self.runtime_paths = runtime_paths
         self.folder = folder
         self.engines = engines
         self.box_host = BoxHost(id, folder, engines, agent_bundle)
         self.store = store
         self.write_history = GuestWriteHistory(store)
-        self.snapshot_store = SnapshotStore(places.state)
-        self.net_log = NetLog(places)
-        self.telemetry = Telemetry(places, self.snapshot_store)
+        self.snapshot_store = SnapshotStore(runtime_paths.state)
+        self.net_log = NetLog(runtime_paths)
+        self.telemetry = Telemetry(runtime_paths, self.snapshot_store)
         self.sandboxes: dict[str, Sandbox] = {}
         """By id. A sandbox stays here until its removal is over."""
         self.unlisted = 0
@@ -90,7 +90,7 @@ class Gateway:
         self.peer_links = PeerLinks(self.sandboxes)
         self.previews = PreviewRegistry(folder)
         warm_budget = WarmBudget()
-        self.pool = Pool(WarmBoxFactory(self.box_host, places, store, self.snapshot_store), warm_budget)
+        self.pool = Pool(WarmBoxFactory(self.box_host, runtime_paths, store, self.snapshot_store), warm_budget)
         self.tasks = TaskSet()
         self.stopping = asyncio.Event()
         self.swept: asyncio.Future[None] = asyncio.Future()
@@ -158,7 +158,7 @@ class Gateway:
     def open_image_store(self, region: Region, variables: Mapping[str, str]) -> ImageStore:
         """Return the images that this user has made on a region's engine. This blocks."""
         context = BoxContext(self.id, "", self.folder, variables, region)
-        store_id = digest(machine_name(), str(self.places.state), self.owner)
+        store_id = digest(machine_name(), str(self.runtime_paths.state), self.owner)
         return ImageStore(self.engines.images(context), context, store_id, self.snapshot_store.catalog, self.sandboxes)
 
     async def create(
@@ -241,9 +241,9 @@ class Gateway:
             agent = by.agent
         identity = Identity(id, name, by.owner, request.kernel_id, self.id, request.title, agent)
         kept_as = request.name and (f"{name}@{by.agent}" if by.agent else name)
-        folders = folders_for(self.places, self.folder, id, kept_as)
+        folders = folders_for(self.runtime_paths, self.folder, id, kept_as)
         planner = Planner(request, [id, name, *filter(None, [request.kernel_id])], folders, self.store, self.engines)
-        layers = LayerStore(self.snapshot_store, own_folder(self.places, id), (by.owner, id, name), agent)
+        layers = LayerStore(self.snapshot_store, own_folder(self.runtime_paths, id), (by.owner, id, name), agent)
         inherited = reservation.inherited if reservation else None
         features = functools.partial(create_features, self._services, warm_box, inherited)
         parent = reservation.parent if reservation else None
@@ -303,7 +303,7 @@ class Gateway:
                 await children
             await asyncio.to_thread(remove_tree, sandbox.folder)
             with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-                await asyncio.to_thread(delete_sandbox_state, self.places, self.store, self.snapshot_store, id)
+                await asyncio.to_thread(delete_sandbox_state, self.runtime_paths, self.store, self.snapshot_store, id)
         finally:
             self.sandboxes.pop(id, None)
             del self._removals[id]

@@ -21,7 +21,7 @@ class MetricsExporter:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._counts = gateway.telemetry.counts
-        self._store = Metrics(gateway.places)
+        self._store = Metrics(gateway.runtime_paths)
         self._gauges: Samples = {}
         self._hits = 0
         self._misses = 0

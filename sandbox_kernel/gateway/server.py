@@ -90,7 +90,7 @@ async def _answer(
             sandbox = addressed
         call = Call(gateway, client, emit, lambda text: reports.spawn(report(text)), sandbox, input_stream)
         if client.principal.role is Role.USER and (folder := getattr(request, "folder", None)):
-            await asyncio.to_thread(lambda: known_folders(gateway.places).follow(os.path.realpath(folder)))
+            await asyncio.to_thread(lambda: known_folders(gateway.runtime_paths).follow(os.path.realpath(folder)))
         last = _line({"result": await _handle(call, name, request)})
     except SandboxError as error:
         log.debug("%r failed with %s: %r", head.target[:100], error.reason, error.message)

@@ -117,7 +117,7 @@ class _PlanBuilder:
         self.stamps = settings_stamps(caller)
         self.read_settings = functools.partial(_read_settings, request, caller, write_history)
         settings, self.settings_error = _usable_settings(self.read_settings, past)
-        self.settings = with_fallback_image(settings, request.program, caller, folders.places, engines)
+        self.settings = with_fallback_image(settings, request.program, caller, folders.runtime_paths, engines)
         profile = self.settings.profile
         self.profile = profile
         self.on_host = profile.image == HOST_IMAGE
@@ -126,7 +126,7 @@ class _PlanBuilder:
         if self.on_host:
             path = environment.python_of(request.program, caller)
             self.python = interpreters.describe(path, caller.home, caller.variables)
-        self.host = find_host_folders(caller, (callers_python, self.python), folders.places, request.workspace)
+        self.host = find_host_folders(caller, (callers_python, self.python), folders.runtime_paths, request.workspace)
         self.workspace = _choose_workspace(request, profile, folders, self.host, write_history, past)
         log.debug("Chose the workspace %r in mode %s", self.workspace.path, self.workspace.mode)
         follow(self.workspace)
@@ -175,7 +175,9 @@ class _PlanBuilder:
             masked = previous.mount_plan.masked
         else:
             self.clones = GitClones()
-            masked = MaskedFiles(self.folders.scratch.with_name("stand-ins"), key_records(self.folders.places.state))
+            masked = MaskedFiles(
+                self.folders.scratch.with_name("stand-ins"), key_records(self.folders.runtime_paths.state)
+            )
         self.mount_plan = MountPlan(self.host, self.profile.unprotect, self.clones, masked)
         if previous and self.is_move and self.mount_plan.follow_move(previous.mount_plan, space, self.extra_mounts):
             log.debug("The running box's mounts follow the workspace to %r", space.path)
@@ -188,7 +190,10 @@ class _PlanBuilder:
 
     def _default_disk(self) -> dict[int, int]:
         """Work out the default limit for each disk that the guest writes. A disk keeps its first plan's limit."""
-        written = [str(self.folders.places.state), *(extra.source for extra in self.extra_mounts if extra.writable)]
+        written = [
+            str(self.folders.runtime_paths.state),
+            *(extra.source for extra in self.extra_mounts if extra.writable),
+        ]
         if self.workspace.mode == "rw" or not self.workspace.shared:
             written.append(self.workspace.path)
         return {**limits.default_disk(written), **(self.previous.default_disk if self.previous else {})}
@@ -196,7 +201,7 @@ class _PlanBuilder:
     def _prepare_copy(self, join_review: Callable[[str], None]) -> CopyOptions | None:
         """Decide where the workspace's private copy goes. Return None in a mode that has no copy."""
         space = self.workspace
-        paths = self.folders.places
+        paths = self.folders.runtime_paths
         max_bytes = limits.disk_limit(self.settings, self.default_disk, str(paths.state))
         if space.mode == "review":
             join_review(space.path)

@@ -27,7 +27,7 @@ from .workspace import Workspace
 class SandboxFolders:
     """A sandbox's own folders on the host."""
 
-    places: RuntimePaths
+    runtime_paths: RuntimePaths
     scratch: Path
     """The folder for a workspace that ends with the sandbox."""
     runtime: Path

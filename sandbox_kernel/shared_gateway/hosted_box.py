@@ -112,7 +112,7 @@ class BoxEgress:
     def opened(self, endpoint: Endpoint) -> None:
         self._count("allowed", endpoint, "")
 
-    def tally(self, endpoint: Endpoint) -> TrafficCount:
+    def traffic_count(self, endpoint: Endpoint) -> TrafficCount:
         return self._account.count("allowed", self._sandbox, str(endpoint))
 
     def _count(self, event: str, endpoint: Endpoint, detail: str) -> None:

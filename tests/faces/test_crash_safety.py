@@ -61,10 +61,17 @@ def box_for(world):
 def assert_store_is_whole(world, names):
     assert [found.name for found in Sandbox.snapshot_list()] == names
     Sandbox.prune()
-    depot = SnapshotStore(world.state)
-    manifests = [depot.blobs.manifest(digest) for record in depot.catalog.snapshots() for digest in record.manifests]
+    snapshot_store = SnapshotStore(world.state)
+    manifests = [
+        snapshot_store.blobs.manifest(digest)
+        for record in snapshot_store.catalog.snapshots()
+        for digest in record.manifests
+    ]
     wanted = {entry.content for manifest in manifests for entry in manifest.values() if entry.kind == "file"}
-    assert ({path.name for path in depot.blobs.objects.glob("*/*")}, list(depot.blobs.drafts.iterdir())) == (wanted, [])
+    assert (
+        {path.name for path in snapshot_store.blobs.objects.glob("*/*")},
+        list(snapshot_store.blobs.drafts.iterdir()),
+    ) == (wanted, [])
 
 
 def test_save(world, trials, how):

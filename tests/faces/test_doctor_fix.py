@@ -11,7 +11,7 @@ import sys
 import pexpect
 import pytest
 
-from sandbox_kernel.cli import maintenance as offering
+from sandbox_kernel.cli import maintenance
 from sandbox_kernel.engines.bubblewrap import diagnosis, program
 from tests.support import daemons
 
@@ -68,12 +68,12 @@ def test_sudo_is_used_where_needed_and_a_failure_ends_the_run(machine, monkeypat
     machine.program("first", "exit 3")
     machine.program("second", "")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    assert offering.offer_fixes([["first", "a b"], ["second"]], True)
+    assert maintenance.offer_fixes([["first", "a b"], ["second"]], True)
     assert machine.log.read_text() == "sudo first a b\nfirst a b\n"
     said = capfd.readouterr().err
     assert ("    sudo first 'a b'\n    sudo second\n" in said, "status 3" in said) == (True, True)
     (machine.folder / "sudo").unlink()
-    assert not offering.offer_fixes([["second"]], True)
+    assert not maintenance.offer_fixes([["second"]], True)
     assert "Ask an administrator" in capfd.readouterr().err
 
 

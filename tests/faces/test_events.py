@@ -12,7 +12,7 @@ import websocket
 
 import sandbox_kernel
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.api import telemetry as insight
+from sandbox_kernel.api import telemetry
 from sandbox_kernel.api.lifecycle import CREATE, STOP, AgentGrant
 from sandbox_kernel.client import Session
 from tests.faces.test_gateway import copy_of_the_product
@@ -63,7 +63,7 @@ def test_a_sandboxs_life_is_recorded_and_outlasts_its_gateway(world, internet):
     assert min(used.cpu_seconds, used.memory_hours, used.sent) > 0
     assert 50_000 < used.received < 51_000
     with Session() as session:
-        for operation, field in ((insight.EVENTS, "sandbox"), (insight.USAGE, "name")):
+        for operation, field in ((telemetry.EVENTS, "sandbox"), (telemetry.USAGE, "name")):
             with pytest.raises(SandboxError, match="no record of a sandbox 'bax'"):
                 call(session, operation, **{field: "bax"})
 
@@ -97,8 +97,8 @@ def test_a_notebooks_cells_and_refusals_are_events_that_it_can_read(world):
 
 def test_an_agent_sees_only_its_own_and_what_is_shared(world):
     def seen():
-        events = call(agent, insight.ALL_EVENTS, follow=False, limit=100).events
-        return {(event.name, event.kind) for event in events}, {u.name for u in call(agent, insight.USAGE).sandboxes}
+        events = call(agent, telemetry.ALL_EVENTS, follow=False, limit=100).events
+        return {(event.name, event.kind) for event in events}, {u.name for u in call(agent, telemetry.USAGE).sandboxes}
 
     with (
         Sandbox.create("users") as users,
@@ -106,11 +106,11 @@ def test_an_agent_sees_only_its_own_and_what_is_shared(world):
         ThreadPoolExecutor() as threads,
     ):
         call(agent, CREATE, name="own", workspace=None)
-        for operation, fields in ((STOP, {}), (insight.EVENTS, {"sandbox": "users"})):
+        for operation, fields in ((STOP, {}), (telemetry.EVENTS, {"sandbox": "users"})):
             with pytest.raises(SandboxError, match=r"agent"):
                 call(agent, operation, **fields)
         with pytest.raises(SandboxError, match="no sandbox"):
-            call(agent, insight.EVENTS, folder=users.status().workspace)
+            call(agent, telemetry.EVENTS, folder=users.status().workspace)
         own = {("own", "created"), (None, "permission-violated")}
         assert seen() == (own, {"own"})
         assert users.events()[-1].by == "helper"
@@ -118,7 +118,7 @@ def test_an_agent_sees_only_its_own_and_what_is_shared(world):
         assert seen() == (own | {("users", "created"), ("users", "permission-violated")}, {"own", "users"})
         items = []
         fields = {"sandbox": "users", "follow": True, "stream": True, "timeout": 60}
-        following = threads.submit(asyncio.run, agent.invoke(insight.EVENTS, fields, items.append))
+        following = threads.submit(asyncio.run, agent.invoke(telemetry.EVENTS, fields, items.append))
         eventually(lambda: items)
         users.unshare()
         assert following.exception().reason == "forbidden"
@@ -148,7 +148,7 @@ def test_followers_get_each_event_once_from_any_gateway(world):
                     raise EOFError
 
             assert json.loads(cli.stdout.readline())["kind"] == "created"
-            following = threads.submit(asyncio.run, session.invoke(insight.ALL_EVENTS, {"timeout": 60}, listen))
+            following = threads.submit(asyncio.run, session.invoke(telemetry.ALL_EVENTS, {"timeout": 60}, listen))
             waiting = threads.submit(older.events, kind="command-run", follow=True, timeout=60)
             eventually(lambda: items, 60)
             assert len(world.gateways()) == 2
@@ -216,11 +216,11 @@ def test_a_guests_flood_is_bounded_and_costs_no_other_event(world):
         quiet.read("note")
         loud.exec(["python", "-c", flood], timeout=200)
     with Session() as session:
-        assert kinds(call(session, insight.EVENTS, sandbox=quiet.id).events) == [
+        assert kinds(call(session, telemetry.EVENTS, sandbox=quiet.id).events) == [
             *("created", "file-written", "file-read", "deleted")
         ]
         events, cursor = [], 0
-        while (page := call(session, insight.EVENTS, sandbox=loud.id, after=cursor, limit=1000)).events:
+        while (page := call(session, telemetry.EVENTS, sandbox=loud.id, after=cursor, limit=1000)).events:
             events, cursor = events + page.events, page.cursor
     counts = Counter(kinds(events))
     assert (counts["created"], counts["command-run"], counts["deleted"]) == (1, 1, 1)

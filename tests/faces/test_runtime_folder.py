@@ -100,14 +100,14 @@ def test_a_gateway_that_cannot_answer_yet_is_not_taken_for_dead(world):
 
 
 def test_a_dead_gateway_of_another_host_name_is_swept_and_one_that_may_live_is_not(world):
-    places = RuntimePaths.locate()
-    store = Store(RuntimePaths(places.state, places.runtime / "elsewhere"))
+    runtime_paths = RuntimePaths.locate()
+    store = Store(RuntimePaths(runtime_paths.state, runtime_paths.runtime / "elsewhere"))
     for gateway, age_seconds in (("dead", 3600), ("recent", 0)):
         store.add_sandbox(f"of-{gateway}", gateway, "0", gateway)
-        (places.state / "layers" / f"of-{gateway}").mkdir(parents=True)
-        (lock := places.state / "gateways" / f"elsewhere-{gateway}").parent.mkdir(exist_ok=True)
+        (runtime_paths.state / "layers" / f"of-{gateway}").mkdir(parents=True)
+        (lock := runtime_paths.state / "gateways" / f"elsewhere-{gateway}").parent.mkdir(exist_ok=True)
         lock.touch()
         os.utime(lock, (time.time() - age_seconds,) * 2)
     Sandbox.create().destroy()
     eventually(lambda: store.sandboxes_here() == {"of-recent": "recent"})
-    assert os.listdir(places.state / "layers") == ["of-recent"]
+    assert os.listdir(runtime_paths.state / "layers") == ["of-recent"]

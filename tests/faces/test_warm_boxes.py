@@ -112,7 +112,7 @@ def test_a_change_just_before_the_start_counts_too(world):
 @slow
 @pytest.mark.parametrize("mode", ["rw", "ro", "review"])
 def test_what_is_attached_is_what_a_cold_box_has_mounted(world, mode):
-    """With a part of Python's path inside the workspace, which a spare has mounted already."""
+    """With a part of Python's path inside the workspace, which a warm box has mounted already."""
     subprocess.run(["git", "init", "-q", world.workspace / "deep/repository"], check=True)
     for folder in ("src", "data"):
         (world.workspace / folder).mkdir()

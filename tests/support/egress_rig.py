@@ -73,7 +73,7 @@ class Rig:
     def refused(self, endpoint, why):
         self.refusals.append(why.reason)
 
-    def tally(self, endpoint):
+    def traffic_count(self, endpoint):
         return TrafficCount()
 
     def opened(self, *_):

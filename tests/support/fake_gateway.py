@@ -72,11 +72,13 @@ class FakeGateway:
         self._left_tasks = []
 
     async def start(self):
-        places = RuntimePaths.locate()
-        places.prepare()
-        (folder := places.runtime / "g-fake").mkdir()
+        runtime_paths = RuntimePaths.locate()
+        runtime_paths.prepare()
+        (folder := runtime_paths.runtime / "g-fake").mkdir()
         engines = EngineRegistry([self.engine])
-        self.gateway = Gateway("fake", places, folder, Store(places), engines, serve_connection, EMPTY_BUNDLE)
+        self.gateway = Gateway(
+            "fake", runtime_paths, folder, Store(runtime_paths), engines, serve_connection, EMPTY_BUNDLE
+        )
         self.gateway.swept.set_result(None)
         self._in_use = contextlib.ExitStack()
         self._in_use.enter_context(self.gateway.in_use())

@@ -1,7 +1,7 @@
 """Helpers that wait for warm boxes and warm kernels, and tell whether one was used."""
 
 from sandbox_kernel import client
-from sandbox_kernel.api import telemetry as insight
+from sandbox_kernel.api import telemetry
 from sandbox_kernel.sdk.base import run_blocking
 
 from .waiting import eventually
@@ -18,7 +18,7 @@ def _ask(operation, make):
 
 
 def pool():
-    return _ask(insight.INFO, lambda: insight.GetInfo(caller=client.base_caller())).pool
+    return _ask(telemetry.INFO, lambda: telemetry.GetInfo(caller=client.base_caller())).pool
 
 
 def until_warm(count=1):

@@ -20,18 +20,18 @@ from sandbox_kernel.store.store import Store
 
 
 @pytest.fixture
-def places(tmp_path):
+def runtime_paths(tmp_path):
     (tmp_path / "state").mkdir()
     return RuntimePaths(tmp_path / "state", tmp_path / "runtime")
 
 
-def grant(places, folder, host):
-    saved_policy.change_grants(Store(places), str(folder), "default", [parse_entry(host)], keep=True)
+def grant(runtime_paths, folder, host):
+    saved_policy.change_grants(Store(runtime_paths), str(folder), "default", [parse_entry(host)], keep=True)
 
 
-def grants(places, folder):
-    KnownFolders(places).follow(str(folder))
-    return [rule for _, rule in saved_policy.all_grants(Store(places), str(folder))]
+def grants(runtime_paths, folder):
+    KnownFolders(runtime_paths).follow(str(folder))
+    return [rule for _, rule in saved_policy.all_grants(Store(runtime_paths), str(folder))]
 
 
 @pytest.mark.parametrize(
@@ -48,61 +48,63 @@ def test_where_a_path_is_after_a_move(old, new, path, expected):
     assert FolderMove(old, new).apply(path) == expected
 
 
-def test_format_1_opens(places, tmp_path):
+def test_format_1_opens(runtime_paths, tmp_path):
     (folder := tmp_path / "renamed").mkdir()
-    with sqlite3.connect(places.state / "folders.sqlite") as database:
+    with sqlite3.connect(runtime_paths.state / "folders.sqlite") as database:
         database.executescript((Path(__file__).parents[1] / "formats/folders-1.sql").read_text())
         database.execute("UPDATE folders SET inode = ?, born = ?", (folder.stat().st_ino, birth_time(None, folder)))
-    grant(places, "/home/example/project", "a.test")
-    assert grants(places, folder) == ["a.test"]
+    grant(runtime_paths, "/home/example/project", "a.test")
+    assert grants(runtime_paths, folder) == ["a.test"]
 
 
 @pytest.mark.parametrize("first", range(4))
-def test_a_chain_of_renames_in_any_order(places, tmp_path, first):
+def test_a_chain_of_renames_in_any_order(runtime_paths, tmp_path, first):
     versions = [tmp_path / os.fsdecode(b"v\xff%d" % number) for number in range(4)]
     for number, folder in enumerate(versions[:3]):
         folder.mkdir()
-        grant(places, folder, f"v{number}.test")
-        KnownFolders(places).follow(str(folder))
+        grant(runtime_paths, folder, f"v{number}.test")
+        KnownFolders(runtime_paths).follow(str(folder))
     for number in (2, 1, 0):
         versions[number].rename(versions[number + 1])
     versions[0].mkdir()
-    grants(places, versions[first])
-    assert [grants(places, folder) for folder in versions] == [[], ["v0.test"], ["v1.test"], ["v2.test"]]
+    grants(runtime_paths, versions[first])
+    assert [grants(runtime_paths, folder) for folder in versions] == [[], ["v0.test"], ["v1.test"], ["v2.test"]]
 
 
-def test_a_folder_that_is_cloned_again_keeps_its_records(places, tmp_path):
+def test_a_folder_that_is_cloned_again_keeps_its_records(runtime_paths, tmp_path):
     (folder := tmp_path / "project").mkdir()
-    grant(places, folder, "a.test")
-    assert grants(places, folder) == ["a.test"]
+    grant(runtime_paths, folder, "a.test")
+    assert grants(runtime_paths, folder) == ["a.test"]
     folder.rmdir(), folder.mkdir()
-    assert grants(places, folder) == ["a.test"]
+    assert grants(runtime_paths, folder) == ["a.test"]
 
 
 @pytest.mark.parametrize(("is_known", "expected"), [(False, ["old.test"]), (True, [])])
-def test_a_symlink_in_a_folders_place_hands_its_records_only_to_a_new_folder(places, tmp_path, is_known, expected):
+def test_a_symlink_in_a_folders_place_hands_its_records_only_to_a_new_folder(
+    runtime_paths, tmp_path, is_known, expected
+):
     old, other = tmp_path / "old", tmp_path / "disk/other"
     old.mkdir(), other.mkdir(parents=True)
-    grant(places, old, "old.test")
+    grant(runtime_paths, old, "old.test")
     for folder in (old, other) if is_known else (old,):
-        KnownFolders(places).follow(str(folder))
+        KnownFolders(runtime_paths).follow(str(folder))
     old.rmdir(), old.symlink_to(other)
-    KnownFolders(places).follow_symlink(str(old))
-    assert grants(places, other) == expected
+    KnownFolders(runtime_paths).follow_symlink(str(old))
+    assert grants(runtime_paths, other) == expected
 
 
-def test_shares_and_keys_move_but_a_chosen_target_stays(places, tmp_path):
-    old, new, store = tmp_path / "old", tmp_path / "new", Store(places)
+def test_shares_and_keys_move_but_a_chosen_target_stays(runtime_paths, tmp_path):
+    old, new, store = tmp_path / "old", tmp_path / "new", Store(runtime_paths)
     (old / "notes").mkdir(parents=True)
     saved_policy.save_mount(store, f"{old}/notes", MountSpec(f"{old}/data", f"{old}/data", "ro"))
     saved_policy.save_mount(store, f"{old}/notes", MountSpec("/mnt/models", f"{old}/models", "ro"))
-    key_records(places.state).choose(f"{old}/notes", "default", "PASSWORD", None)
-    KnownFolders(places).follow(f"{old}/notes")
+    key_records(runtime_paths.state).choose(f"{old}/notes", "default", "PASSWORD", None)
+    KnownFolders(runtime_paths).follow(f"{old}/notes")
     old.rename(new)
-    KnownFolders(places).follow(f"{new}/notes")
+    KnownFolders(runtime_paths).follow(f"{new}/notes")
     shares = [(share.source, share.target) for share in saved_policy.saved_mounts(store, [f"{new}/notes"])]
     assert shares == [(f"{new}/data", f"{new}/data"), ("/mnt/models", f"{old}/models")]
-    assert list(key_records(places.state).choices(f"{new}/notes", "default")) == ["PASSWORD"]
+    assert list(key_records(runtime_paths.state).choices(f"{new}/notes", "default")) == ["PASSWORD"]
 
 
 def files(text):

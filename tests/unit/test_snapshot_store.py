@@ -33,15 +33,15 @@ FILE, FOLDER = ["file", 0o644, 4, 0, CONTENT], ["folder", 0o755, 0, 0, ""]
 
 
 @pytest.fixture
-def depot(tmp_path):
+def snapshot_store(tmp_path):
     return SnapshotStore(tmp_path / "state")
 
 
-def take_in(depot, data, room=ROOM):
-    (path := depot.blobs.top.parents[1] / "file").write_bytes(data)
-    with depot.batch(room) as batch, path.open("rb") as file:
+def take_in(snapshot_store, data, room=ROOM):
+    (path := snapshot_store.blobs.top.parents[1] / "file").write_bytes(data)
+    with snapshot_store.batch(room) as batch, path.open("rb") as file:
         name, about = archive.ArchiveReader(file, "file", lambda *_: None).take(batch, lambda name: None)
-        return depot.publish(batch, name, ("0", "", None), about)
+        return snapshot_store.publish(batch, name, ("0", "", None), about)
 
 
 def forged(listing, contents=b"text", **about):
@@ -54,20 +54,22 @@ def forged(listing, contents=b"text", **about):
     return data + hashlib.sha256(data).digest()
 
 
-def is_empty(depot):
-    return not depot.catalog.snapshots() and [p.name for p in depot.blobs.top.rglob("*") if p.is_file()] == ["lock"]
+def is_empty(snapshot_store):
+    return not snapshot_store.catalog.snapshots() and [
+        p.name for p in snapshot_store.blobs.top.rglob("*") if p.is_file()
+    ] == ["lock"]
 
 
-def test_the_sample_archive_opens_and_is_written_alike(depot, tmp_path):
-    record = take_in(depot, SAMPLE)
-    depot.copy(record.about.layer, tmp_path / "layer")
-    depot.copy(record.about.workspace, tmp_path / "work")
+def test_the_sample_archive_opens_and_is_written_alike(snapshot_store, tmp_path):
+    record = take_in(snapshot_store, SAMPLE)
+    snapshot_store.copy(record.about.layer, tmp_path / "layer")
+    snapshot_store.copy(record.about.workspace, tmp_path / "work")
     assert (record.name, files_in(tmp_path / "layer"), files_in(tmp_path / "work")) == (
         "sample",
         SAMPLED,
         {"a": "work\n"},
     )
-    archive.write(depot.blobs, record, (again := io.BytesIO()).write, lambda *_: None)
+    archive.write(snapshot_store.blobs, record, (again := io.BytesIO()).write, lambda *_: None)
     assert take_in(SnapshotStore(tmp_path / "other"), again.getvalue()).about == record.about
 
 
@@ -75,16 +77,16 @@ def test_the_sample_store_opens(tmp_path):
     shutil.copytree(FORMATS / "state-1", state := tmp_path / "state")
     with sqlite3.connect(state / "catalog.sqlite") as database:
         database.executescript((FORMATS / "catalog-1.sql").read_text())
-    depot = SnapshotStore(state)
-    assert depot.collect_garbage(thoroughly=True)
-    (record,) = depot.named("1000")
-    assert (record.name, record.folder, files_in(depot.tree(record.about.layer))) == (
+    snapshot_store = SnapshotStore(state)
+    assert snapshot_store.collect_garbage(thoroughly=True)
+    (record,) = snapshot_store.named("1000")
+    assert (record.name, record.folder, files_in(snapshot_store.tree(record.about.layer))) == (
         "sample",
         "/home/example/project",
         SAMPLED,
     )
-    volume = depot.volumes.find("1000", "models")
-    assert (volume.capacity, files_in(depot.volumes.top / volume.place)) == (1 << 30, {"weights": "kept\n"})
+    volume = snapshot_store.volumes.find("1000", "models")
+    assert (volume.capacity, files_in(snapshot_store.volumes.top / volume.place)) == (1 << 30, {"weights": "kept\n"})
 
 
 def test_the_sample_journal_is_taken_back_but_for_what_was_edited_since(tmp_path):
@@ -105,13 +107,13 @@ def test_the_sample_journal_is_taken_back_but_for_what_was_edited_since(tmp_path
     assert os.listdir(tmp_path / "state/journals") == []
 
 
-def test_any_changed_byte_or_cut_is_refused(depot):
+def test_any_changed_byte_or_cut_is_refused(snapshot_store):
     chance = random.Random(1)
     for at in (0, 24, len(SAMPLE) - 1, *chance.sample(range(len(SAMPLE)), 40)):
         for data in (SAMPLE[:at] + bytes([SAMPLE[at] ^ 2]) + SAMPLE[at + 1 :], SAMPLE[:at]):
             with pytest.raises(SandboxError) as caught:
-                take_in(depot, data)
-            assert (caught.value.reason, is_empty(depot)) == ("bad_archive", True)
+                take_in(snapshot_store, data)
+            assert (caught.value.reason, is_empty(snapshot_store)) == ("bad_archive", True)
 
 
 @pytest.mark.parametrize(
@@ -132,41 +134,41 @@ def test_any_changed_byte_or_cut_is_refused(depot):
     ],
     ids=range(19),
 )
-def test_a_forged_archive_is_refused(depot, tmp_path, data):
+def test_a_forged_archive_is_refused(snapshot_store, tmp_path, data):
     with pytest.raises(SandboxError) as caught:
-        take_in(depot, data)
-    assert (caught.value.reason, is_empty(depot), sorted(os.listdir(tmp_path))) == (
+        take_in(snapshot_store, data)
+    assert (caught.value.reason, is_empty(snapshot_store), sorted(os.listdir(tmp_path))) == (
         "bad_archive",
         True,
         ["file", "state"],
     )
-    depot.copy(take_in(depot, forged({"a": FILE})).about.layer, tmp_path / "fine")
+    snapshot_store.copy(take_in(snapshot_store, forged({"a": FILE})).about.layer, tmp_path / "fine")
     assert files_in(tmp_path / "fine") == {"a": "text"}
 
 
-def test_an_archive_that_unpacks_to_more_than_the_room_is_refused(depot):
+def test_an_archive_that_unpacks_to_more_than_the_room_is_refused(snapshot_store):
     ones = b"1" * (5 << 20)
     data = forged({"a": ["file", 0o644, len(ones), 0, hashlib.sha256(ones).hexdigest()]}, ones)
     with pytest.raises(SandboxError, match="It is full"):
-        take_in(depot, data, StorageAllowance(4 << 20, ROOM.refusal))
-    assert is_empty(depot)
-    assert take_in(depot, data).added > len(ones)
+        take_in(snapshot_store, data, StorageAllowance(4 << 20, ROOM.refusal))
+    assert is_empty(snapshot_store)
+    assert take_in(snapshot_store, data).added > len(ones)
 
 
-def test_a_damaged_store_is_not_exported(depot):
-    record = take_in(depot, forged({"a": FILE}))
-    Path(depot.blobs.object(CONTENT)).write_text("next")
+def test_a_damaged_store_is_not_exported(snapshot_store):
+    record = take_in(snapshot_store, forged({"a": FILE}))
+    Path(snapshot_store.blobs.object(CONTENT)).write_text("next")
     with pytest.raises(SandboxError, match="damaged"):
-        archive.write(depot.blobs, record, io.BytesIO().write, lambda *_: None)
+        archive.write(snapshot_store.blobs, record, io.BytesIO().write, lambda *_: None)
 
 
-def test_a_change_that_keeps_size_and_time_is_saved_and_no_link_is_followed(depot, tmp_path, monkeypatch):
+def test_a_change_that_keeps_size_and_time_is_saved_and_no_link_is_followed(snapshot_store, tmp_path, monkeypatch):
     monkeypatch.setattr("sandbox_kernel.store.snapshots.folders._TICK", -(10**12))
     (folder := tmp_path / "layer").mkdir()
     (tmp_path / "private").write_text("private")
     (folder / "link").symlink_to(tmp_path)
     (folder / "file").write_text("next")
-    with depot.batch(ROOM) as batch:
+    with snapshot_store.batch(ROOM) as batch:
         (first := FolderCapture(batch, {}, lambda _: False, "")).folder(str(folder))
         before = (folder / "file").stat()
         while (folder / "file").stat().st_ctime_ns == before.st_ctime_ns:

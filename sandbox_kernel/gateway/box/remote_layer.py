@@ -38,7 +38,7 @@ async def capture(files: GuestFiles, batch: BlobBatch, earlier: Manifest, skip: 
         for path, entry in earlier.items()
         if path in found and entry.kind == "file" and found[path][:4] == entry[:4]
     }
-    left = batch.room.left
+    left = batch.allowance.left
     batch_lock = asyncio.Lock()
 
     async def fetch(path: str) -> None:
@@ -47,7 +47,7 @@ async def capture(files: GuestFiles, batch: BlobBatch, earlier: Manifest, skip: 
             try:
                 async with files.read(f"{LAYER}/{path}") as (remote, pieces):
                     if remote.size > left:
-                        raise batch.room.refusal
+                        raise batch.allowance.refusal
                     left -= remote.size
                     async for piece in pieces:
                         if remote.size > _CHUNK_BYTES:

@@ -45,8 +45,10 @@ def _add(call: Call, folder: str, request: ChangeMounts) -> None:
     if request.target:
         entry["target"] = request.target
     mount = argument("mount", read_mount, entry)
-    mount = planning.check_saved_mount(mount, folder, others, request.caller, gateway.places, gateway.write_history)
-    if within(mount.source, folder) and (waiting := reviews.first_change_within(gateway.places, mount.source)):
+    mount = planning.check_saved_mount(
+        mount, folder, others, request.caller, gateway.runtime_paths, gateway.write_history
+    )
+    if within(mount.source, folder) and (waiting := reviews.first_change_within(gateway.runtime_paths, mount.source)):
         raise SandboxError(
             "bad_mount",
             printable(f"Sharing {mount.source} would hide changes that wait for review, such as {waiting}."),

@@ -44,7 +44,7 @@ async def diff(call: Call, request: SelectChanges) -> Diff:
 async def apply(call: Call, request: ApplyChanges) -> ReviewResult:
     def write(copy: WorkspaceCopy, changes: list[PendingChange]) -> ReviewResult:
         _check_as_shown(request.as_shown, changes)
-        transaction = Transaction(copy.real, call.gateway.places.state)
+        transaction = Transaction(copy.real, call.gateway.runtime_paths.state)
         history = call.gateway.write_history
         window = history.writing_for_a_guest(copy.real.path) if changes else contextlib.nullcontext()
         with translate_os_errors(), window:
@@ -64,10 +64,10 @@ async def discard(call: Call, request: DiscardChanges) -> ReviewResult:
         if request.as_shown or _selected_paths(request, folder) not in ([], [os.curdir]):
             raise too_large
         with translate_os_errors():
-            reviews.move_copy_to_backup(call.gateway.places, folder, backup)
+            reviews.move_copy_to_backup(call.gateway.runtime_paths, folder, backup)
         return ReviewResult(folder, [FileChange(os.curdir, "modified", False, None)], [], str(backup.folder))
 
-    backup = Backup(call.gateway.places.state / "replaced")
+    backup = Backup(call.gateway.runtime_paths.state / "replaced")
     try:
         result = await _with_changes(call, request, drop)
     except CopyTooLarge as too_large:
@@ -92,7 +92,7 @@ async def _with_changes(
 
     def run() -> T:
         folder = _reviewed_folder(call, request)
-        with WorkspaceCopy.open(reviews.review_dir(call.gateway.places, folder), folder) as copy:
+        with WorkspaceCopy.open(reviews.review_dir(call.gateway.runtime_paths, folder), folder) as copy:
             return work(copy, _select(copy.changes(), _selected_paths(request, folder), folder))
 
     async with call.reading():
@@ -101,12 +101,12 @@ async def _with_changes(
 
 def _reviewed_folder(call: Call, request: SelectChanges) -> str:
     """Return the folder in review that a request means, by its sandbox or else by its folder."""
-    places = call.gateway.places
+    runtime_paths = call.gateway.runtime_paths
     plan = call.addressed and call.addressed.plan
     if plan:
         folder = plan.workspace.path if plan.workspace.mode == "review" else None
     elif request.sandbox:
-        folder = reviews.folder_used_by(places, request.sandbox)
+        folder = reviews.folder_used_by(runtime_paths, request.sandbox)
         if not (folder or request.folder):
             raise SandboxError(
                 "not_found",
@@ -117,8 +117,8 @@ def _reviewed_folder(call: Call, request: SelectChanges) -> str:
         folder = None
     if not (plan or folder) and request.folder:
         location = os.path.realpath(request.folder)
-        folder = reviews.enclosing_reviewed_folder(places, location) or reviews.enclosing_reviewed_folder(
-            places, os.path.join(location, DEDICATED)
+        folder = reviews.enclosing_reviewed_folder(runtime_paths, location) or reviews.enclosing_reviewed_folder(
+            runtime_paths, os.path.join(location, DEDICATED)
         )
     if folder is None:
         raise SandboxError(

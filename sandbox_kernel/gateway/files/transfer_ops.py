@@ -33,7 +33,7 @@ async def upload_files(call: Call, request: f.Upload) -> f.Transfer:
 
 async def download_files(call: Call, request: f.Download) -> f.Transfer:
     progress = TransferProgress(call.emit)
-    backup = Backup(call.gateway.places.state / "replaced")
+    backup = Backup(call.gateway.runtime_paths.state / "replaced")
     async with guest_files(call) as files:
         allowed = await _allowed_paths(call, files, request.target)
         download = Download(files, guest_path(request.source), allowed, backup if request.overwrite else None, progress)

@@ -120,7 +120,7 @@ async def find_fallback_image(call: Call, request: i.FindFallbackImage) -> i.Fal
     def find() -> i.FallbackImage:
         settings, _ = load_settings(request.caller, request.profile, {}, call.gateway.write_history)
         return host_image.find_fallback_image(
-            settings, request.program, request.caller, call.gateway.places, call.gateway.engines
+            settings, request.program, request.caller, call.gateway.runtime_paths, call.gateway.engines
         )
 
     return await asyncio.to_thread(find)
@@ -259,7 +259,7 @@ def _image_with_python(call: Call, request: i.BuildImage, settings: Settings, st
     name = settings.profile.image
     if name == HOST_IMAGE:
         name = host_image.find_fallback_image(
-            settings, None, request.caller, call.gateway.places, call.gateway.engines
+            settings, None, request.caller, call.gateway.runtime_paths, call.gateway.engines
         ).name
     is_not_built_yet = name.startswith(i.FALLBACK_IMAGE_PREFIX) or is_same_name(name, request.name)
     return first.id.removeprefix("sha256:") if is_not_built_yet and not store.images.find(name) else name
@@ -283,6 +283,6 @@ HANDLERS = [
     pair(i.IMAGE_BUILD, build),
     pair(i.IMAGE_LIST, list_all),
     pair(i.IMAGE_DELETE, delete),
-    pair(i.STAND_IN, find_fallback_image),
+    pair(i.FALLBACK_IMAGE, find_fallback_image),
     pair(i.PROMOTE, promote),
 ]

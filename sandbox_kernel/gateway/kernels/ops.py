@@ -20,7 +20,7 @@ async def run(call: Call, request: RunKernel) -> KernelExit:
     """Run the notebook's kernel until it exits, and emit `ready` once it answers. Hanging up kills the kernel."""
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
-    await sandbox.relay.listen(request.sockets, call.gateway.places.runtime)
+    await sandbox.relay.listen(request.sockets, call.gateway.runtime_paths.runtime)
     sandbox.feature(Lifetime).use_kernel_lifetime(box.plan.settings.profile.kernel_lifetime)
     for notice in request.notices:
         sandbox.notices.show(notice)

@@ -43,7 +43,7 @@ print(ipykernel.__version__)
 
 async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
     """Check the stores and the settings, and try a box on each engine and in each region."""
-    stores, can_start = await asyncio.to_thread(check_all, call.gateway.places)
+    stores, can_start = await asyncio.to_thread(check_all, call.gateway.runtime_paths)
     if not can_start:
         return Diagnosis(False, stores)
     settings, files = await asyncio.to_thread(

@@ -168,7 +168,7 @@ def too_long(settings: Settings) -> SandboxError:
 
 def _wipe_kept_workspace(call: Call, name: str) -> None:
     """Delete the workspace that an ended sandbox left. An MCP client's is named NAME@AGENT. This blocks."""
-    kept = {folder.name: folder for folder in call.gateway.places.state.glob("workspaces/*")}
+    kept = {folder.name: folder for folder in call.gateway.runtime_paths.state.glob("workspaces/*")}
     if name not in kept:
         raise no_sandbox(quoted(name))
     if call.gateway.store.query("SELECT 1 FROM sandboxes WHERE name = ?", name.partition("@")[0]):

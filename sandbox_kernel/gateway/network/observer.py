@@ -129,7 +129,7 @@ class ConnectionObserver:
             reason = "once"
         self._count(format_host(endpoint.host), endpoint.port, "allowed", reason)
 
-    def tally(self, endpoint: Endpoint) -> TrafficCount:
+    def traffic_count(self, endpoint: Endpoint) -> TrafficCount:
         return self._connection_log.row(self._relay.execution, format_host(endpoint.host), endpoint.port, "allowed")
 
     def _remember(self, endpoint: Endpoint, why: Denial) -> None:

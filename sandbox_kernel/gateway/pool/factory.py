@@ -51,7 +51,7 @@ class WarmBoxFactory:
     """Starts warm boxes. Each gets a sandbox's id, folders and row in the store, which its sandbox takes over."""
 
     host: BoxHost
-    places: RuntimePaths
+    runtime_paths: RuntimePaths
     store: Store
     snapshot_store: SnapshotStore
 
@@ -75,7 +75,7 @@ class WarmBoxFactory:
             await to_thread_uncancellable(
                 self.store.add_sandbox, id, f"warm box {id}", str(os.getuid()), self.host.gateway_id
             )
-            layers = LayerStore(self.snapshot_store, own_folder(self.places, id), ("", id, ""), None)
+            layers = LayerStore(self.snapshot_store, own_folder(self.runtime_paths, id), ("", id, ""), None)
             plan = await to_thread_uncancellable(self._plan, id, request, layers, hot_mounts)
             undo.callback(plan.close)
             warm_box = await self._boot(id, plan, layers, hot_mounts, undo)
@@ -95,7 +95,7 @@ class WarmBoxFactory:
         if hot_mounts:
             overrides: dict[str, object] = request.overrides | {"mounts": [], "volumes": {}}
             request = msgspec.structs.replace(request, overrides=overrides, workspace=None)
-        folders = folders_for(self.places, self.host.folder, id, None)
+        folders = folders_for(self.runtime_paths, self.host.folder, id, None)
         folders.runtime.mkdir()
         plan = planning.make_plan(
             request,
@@ -166,7 +166,7 @@ class WarmBoxFactory:
     async def _remove(self, id: str) -> None:
         await to_thread_uncancellable(remove_tree, self.host.folder / id)
         with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
-            await to_thread_uncancellable(delete_sandbox_state, self.places, self.store, self.snapshot_store, id)
+            await to_thread_uncancellable(delete_sandbox_state, self.runtime_paths, self.store, self.snapshot_store, id)
 
 
 def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:

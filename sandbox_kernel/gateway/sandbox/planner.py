@@ -28,11 +28,11 @@ def new_id() -> str:
     return secrets.token_hex(4)
 
 
-def folders_for(places: RuntimePaths, gateway_folder: Path, id: str, kept_as: str | None) -> SandboxFolders:
+def folders_for(runtime_paths: RuntimePaths, gateway_folder: Path, id: str, kept_as: str | None) -> SandboxFolders:
     """Choose a sandbox's folders. Its own workspace outlasts it only with a name to find it by, given as `kept_as`."""
-    scratch = own_folder(places, id) / "workspace"
-    own_workspace = places.state / "workspaces" / kept_as if kept_as else scratch / "own"
-    return SandboxFolders(places, scratch, gateway_folder / id, own_workspace)
+    scratch = own_folder(runtime_paths, id) / "workspace"
+    own_workspace = runtime_paths.state / "workspaces" / kept_as if kept_as else scratch / "own"
+    return SandboxFolders(runtime_paths, scratch, gateway_folder / id, own_workspace)
 
 
 class Planner:
@@ -51,7 +51,7 @@ class Planner:
         self._names = names
         self._store = store
         self._engines = engines
-        self._known_folders = known_folders(folders.places)
+        self._known_folders = known_folders(folders.runtime_paths)
         self._reviews: dict[str, TextIO] = {}
         """For each reviewed folder, the open file that marks its private copy as in use."""
 
@@ -69,7 +69,7 @@ class Planner:
         reminders = []
         for folder, in_use in self._reviews.items():
             in_use.close()
-            reminders += await asyncio.to_thread(reviews.reminders, self.folders.places, folder)
+            reminders += await asyncio.to_thread(reviews.reminders, self.folders.runtime_paths, folder)
         return reminders
 
     def _plan(self, past: PreviousPlan | None, layers: LayerStore, layer: Layer | None) -> Plan:
@@ -114,4 +114,4 @@ class Planner:
 
     def _join_review(self, folder: str) -> None:
         if folder not in self._reviews:
-            self._reviews[folder] = reviews.join_review(self.folders.places, folder, self._names)
+            self._reviews[folder] = reviews.join_review(self.folders.runtime_paths, folder, self._names)

@@ -105,7 +105,7 @@ class LayerExchange:
 
     async def _back_up_home_files(self, plan: Plan) -> None:
         """Back up what a restore takes out of a kept home folder, since that may be the work of days."""
-        backup = Backup(plan.folders.places.state / "replaced")
+        backup = Backup(plan.folders.runtime_paths.state / "replaced")
         try:
             with translate_os_errors():
                 paths = await to_thread_uncancellable(kept.save_home_files, self._old.folder, self._new.folder, backup)

@@ -119,7 +119,7 @@ class Checkpoints(Feature):
             translate_os_errors(),
             blobs.shared_lock(),
             _open_review(plan) as copy,
-            Transaction(copy.files, plan.folders.places.state) as transaction,
+            Transaction(copy.files, plan.folders.runtime_paths.state) as transaction,
         ):
             later = [change for change in copy.changes() if change.path not in point.changed]
             restorable = {path for path, real in point.changed.items() if copy.real_file(path) == real}
@@ -160,7 +160,7 @@ class Checkpoints(Feature):
 
 
 def _open_review(plan: Plan) -> contextlib.AbstractContextManager[WorkspaceCopy]:
-    return WorkspaceCopy.open(reviews.review_dir(plan.folders.places, plan.workspace.path), plan.workspace.path)
+    return WorkspaceCopy.open(reviews.review_dir(plan.folders.runtime_paths, plan.workspace.path), plan.workspace.path)
 
 
 def _pending_changes(plan: Plan) -> dict[str, FileStat | None]:

@@ -123,7 +123,7 @@ class _WorkspaceRestore:
         with translate_os_errors():
             directory = target.open()
             undo.callback(directory.close)
-            transaction = Transaction(directory, plan.folders.places.state)
+            transaction = Transaction(directory, plan.folders.runtime_paths.state)
             undo.push_async_callback(to_thread_uncancellable, transaction.end, False)
             self.left = await to_thread_uncancellable(
                 lambda: restore_files(blobs, blobs.manifest(digest), target, transaction, as_shown=self._as_shown)
@@ -239,7 +239,7 @@ async def fill_workspace(sandbox: Sandbox) -> None:
         with (
             translate_os_errors(),
             target.open() as directory,
-            Transaction(directory, plan.folders.places.state) as transaction,
+            Transaction(directory, plan.folders.runtime_paths.state) as transaction,
         ):
             restore_files(blobs, blobs.manifest(digest), target, transaction)
 

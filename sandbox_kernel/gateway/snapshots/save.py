@@ -142,12 +142,12 @@ def workspace_target(plan: Plan) -> RestoreTarget:
 
 
 @contextlib.asynccontextmanager
-async def open_batch(snapshot_store: SnapshotStore, room: StorageAllowance) -> AsyncIterator[BlobBatch]:
+async def open_batch(snapshot_store: SnapshotStore, allowance: StorageAllowance) -> AsyncIterator[BlobBatch]:
     """Yield a batch of the store. It is opened and closed in a thread, since both may block."""
     with translate_os_errors():
         stack = contextlib.ExitStack()
         try:
-            yield await to_thread_uncancellable(stack.enter_context, snapshot_store.batch(room))
+            yield await to_thread_uncancellable(stack.enter_context, snapshot_store.batch(allowance))
         finally:
             await to_thread_uncancellable(stack.close)
 

@@ -95,7 +95,7 @@ async def prune(call: Call, request: s.Prune) -> s.PruneResult:
         used = {use.thing for use in snapshot_store.catalog.uses()}
         # A folder that has only been moved keeps its volumes.
         for folder in {str(volume.kept_for) for volume in without_a_folder()}:
-            known_folders(call.gateway.places).search(folder, request.caller.home)
+            known_folders(call.gateway.runtime_paths).search(folder, request.caller.home)
         gone = [volume for volume in without_a_folder() if volume.place not in used]
         for volume in gone:
             snapshot_store.volumes.delete(volume)

@@ -93,7 +93,7 @@ class WorkspaceSync(Feature):
 
     async def _fill(self, connection: AgentConnection, plan: Plan, progress: Progress) -> None:
         self._next_measurement = 0.0
-        self._budget.replaced = plan.folders.places.state / "replaced"
+        self._budget.replaced = plan.folders.runtime_paths.state / "replaced"
         self._budget.limit = plan.disk
         async with self._lock:
             for folder in self._folders.values():

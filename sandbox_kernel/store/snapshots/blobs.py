@@ -111,10 +111,10 @@ class Blobs:
 class BlobBatch:
     """The contents that one snapshot adds. They enter the store at `commit`. It is not thread-safe."""
 
-    def __init__(self, blobs: Blobs, folder: Path, room: StorageAllowance) -> None:
+    def __init__(self, blobs: Blobs, folder: Path, allowance: StorageAllowance) -> None:
         self.blobs = blobs
         self.folder = folder
-        self.room = room
+        self.allowance = allowance
         self.added = 0
         self.cancelled = threading.Event()
         self._new: dict[str, str] = {}
@@ -131,7 +131,7 @@ class BlobBatch:
                 self._register(destination, self._write(iter([data]), like)[0], size)
         else:
             # A file that does not fit is still read, because the store may have its content already.
-            fits = self.added + like.size <= self.room.left
+            fits = self.added + like.size <= self.allowance.left
             path, digest, size = self._write(self._chunks(read, like.size), like if fits else None)
             destination = self.blobs.object(digest)
             if self._has(destination):
@@ -139,7 +139,7 @@ class BlobBatch:
             elif fits:
                 self._register(destination, path, size)
             else:
-                raise self.room.refusal
+                raise self.allowance.refusal
         return like._replace(size=size, content=digest)
 
     def add_manifest(self, manifest: Manifest) -> str:
@@ -176,8 +176,8 @@ class BlobBatch:
 
     def _register(self, destination: str, path: str, size: int) -> None:
         self.added += charged_size(size)
-        if self.added > self.room.left:
-            raise self.room.refusal
+        if self.added > self.allowance.left:
+            raise self.allowance.refusal
         self._new[destination] = path
 
     def _write(self, chunks: Iterator[bytes], like: ManifestEntry | None) -> tuple[str, str, int]:

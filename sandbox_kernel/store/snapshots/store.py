@@ -32,10 +32,10 @@ class SnapshotStore:
         return self.catalog.snapshots("owner = ? AND name NOT NULL", owner)
 
     @contextlib.contextmanager
-    def batch(self, room: StorageAllowance) -> Iterator[BlobBatch]:
+    def batch(self, allowance: StorageAllowance) -> Iterator[BlobBatch]:
         """Yield a batch for a new snapshot. Its contents are discarded unless `publish` is called in the block."""
         with translate_os_errors(), self.blobs.shared_lock(), self.blobs.draft() as folder:
-            yield BlobBatch(self.blobs, folder, room)
+            yield BlobBatch(self.blobs, folder, allowance)
 
     def publish(
         self,
