@@ -18,7 +18,7 @@ def stats(reply: Reply) -> Table:
     add("cpu", f"{reply['cpu_percent']:g}% now, {_duration(reply['cpu_seconds'])} in all", f"{reply['cpus']:.0%}")
     add("memory", format_size(reply["memory"]), format_size(reply["memory_limit"]))
     if reply["spare_memory"]:
-        add("spare kernel", format_size(reply["spare_memory"]))
+        add("warm kernel", format_size(reply["spare_memory"]))
     add("processes", reply["processes"], reply["process_limit"])
     add("disk", format_size(reply["disk"]), format_size(reply["disk_limit"]))
     traffic = f"{format_size(reply['sent'])} sent, {format_size(reply['received'])} received"
@@ -51,7 +51,7 @@ def info(reply: Reply) -> Table:
             ("disk", format_size(int(limits["disk"])) if limits["disk"] else "half of what is free"),
             ("lifetime", f"up to {_duration(limits['lifetime'])}"),
             ("sandboxes", f"up to {limits['sandboxes']:g}"),
-            ("pool", f"{pool['warm']} warm, {pool['kernels']} spare kernels, {format_size(pool['memory'])}"),
+            ("pool", f"{pool['warm']} warm boxes, {pool['kernels']} warm kernels, {format_size(pool['memory'])}"),
             ("starts", f"{pool['hits']} warm, {pool['misses']} cold"),
         ],
     )
