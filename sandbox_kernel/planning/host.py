@@ -133,7 +133,7 @@ def path_cache() -> Iterator[None]:
     """Cache the results of `real` inside this block, in this thread only.
 
     One plan asks about the same few folders hundreds of times, and every start makes a plan, even a warm one. The
-    cache saves about a third of the plan's CPU time.
+    cache saves a fifth to a third of the plan's CPU time.
     """
     token = _resolved.set({})
     try:
