@@ -78,7 +78,7 @@ class SandboxExtension(ExtensionApp):
         self._bypasses.stop()
         self._choices.flush()
         _forget_failed_starts(self.serverapp)
-        await self._tasks.cancel()
+        await self._tasks.close()
 
     def initialize_handlers(self) -> None:
         self.handlers.append(rest.rule(self._write_history))

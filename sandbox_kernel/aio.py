@@ -136,15 +136,19 @@ class TaskSet:
 
     def __init__(self, on_error: Callable[[BaseException], None] | None = None) -> None:
         self._running: set[asyncio.Task[Any]] = set()
+        self._is_closed = False
         self._on_error = on_error or (lambda error: log.error("A background task failed", exc_info=error))
 
     def __len__(self) -> int:
         return len(self._running)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task. After `close`, it is cancelled before it begins, since nothing else would ever end it."""
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._finished)
+        if self._is_closed:
+            task.cancel()
         return task
 
     async def cancel(self) -> None:
@@ -154,6 +158,11 @@ class TaskSet:
             task.cancel()
         if others:
             await asyncio.wait(others)
+
+    async def close(self) -> None:
+        """Cancel the tasks as `cancel` does, and also every task that is spawned later."""
+        self._is_closed = True
+        await self.cancel()
 
     async def finish(self) -> None:
         """Wait for the tasks that are running now."""

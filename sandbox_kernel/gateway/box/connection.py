@@ -321,7 +321,7 @@ class AgentConnection:
             log.exception("A box could not be removed")
         if self._hung_up and (stderr := self.box.stderr.text(_STDERR_LINES)):
             log.warning("A box ended by itself. It last said: %s", printable(stderr))
-        await self.tasks.cancel()
+        await self.tasks.close()
 
     async def _read_stream(self) -> None:
         while data := await self.box.read():

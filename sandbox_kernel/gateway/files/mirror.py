@@ -135,7 +135,7 @@ class FolderMirror:
     async def stop(self) -> None:
         self._is_stopped = True
         self._watcher.close()
-        await self._tasks.cancel()
+        await self._tasks.close()
 
     async def _follow(self) -> None:
         while True:

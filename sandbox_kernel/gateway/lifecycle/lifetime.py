@@ -72,7 +72,7 @@ class Lifetime(Feature):
     async def before_destroy(self) -> None:
         if self._timer:
             self._timer.cancel()
-        await self._tasks.cancel()
+        await self._tasks.close()
 
     async def _wait_until_idle(self) -> None:
         await self._sandbox.activity.until_idle(self._is_working)

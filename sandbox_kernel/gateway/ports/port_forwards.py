@@ -127,7 +127,7 @@ class _Forward:
 
     async def close(self) -> None:
         try:
-            await self.tasks.cancel()
+            await self.tasks.close()
         finally:
             self.listener.close()
 

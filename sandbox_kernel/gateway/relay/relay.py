@@ -251,7 +251,7 @@ class Relay:
     async def close(self) -> None:
         if self.kernel:
             await self.kernel.gone.wait()
-        await self._tasks.cancel()
+        await self._tasks.close()
         self.output_gate.close()
         if self._frontend:
             self._frontend.listeners.close()
