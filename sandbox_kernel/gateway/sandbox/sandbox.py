@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -67,8 +67,9 @@ class SaveLease:
                 message = "The snapshot was cancelled because a reset or restore started."
                 raise SandboxError("sandbox_busy", message, "Try again.") from None
 
-    async def replace(self, work: Callable[[], Awaitable[None]], is_users: bool) -> None:
-        """Hold the lease while `work` runs."""
+    @contextlib.asynccontextmanager
+    async def replacing(self, is_users: bool) -> AsyncIterator[None]:
+        """Hold the lease during the block."""
         if is_users:
             self._users_waiting += 1
             self._is_wanted.set()
@@ -80,7 +81,7 @@ class SaveLease:
             if not self._users_waiting:
                 self._is_wanted.clear()
         try:
-            await work()
+            yield
         finally:
             self._lock.release()
 
@@ -316,11 +317,11 @@ class Sandbox:
         return box
 
     async def _replace(self, replacement: Replacement, progress: Progress, is_users: bool) -> SandboxError | None:
-        async def submit() -> None:
-            await self._owner.submit(Replace(replacement, progress=progress))
-
         try:
-            await self.unless_destroyed(self.save_lease.replace(submit, is_users))
+            async with contextlib.AsyncExitStack() as stack:
+                await self.unless_destroyed(stack.enter_async_context(self.save_lease.replacing(is_users)))
+                # Only the owner knows whether a destroy came too late to stop the exchange, so wait for its answer.
+                await self._owner.submit(Replace(replacement, progress=progress))
         except SandboxError as error:
             return error
         return None
