@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from sandbox_kernel import Sandbox
+from sandbox_kernel.gateway import logs
 from tests.support.jupyter import Server
 from tests.support.world import World
 
@@ -26,6 +27,9 @@ _THREAD_SLACK = 6
 _RECORD_BYTES_PER_CYCLE = 4096
 """Each sandbox leaves its usage and events, until the record has reached its own limits."""
 _RECORD_SLACK = 64 << 10
+_LOG_BYTES_PER_CYCLE = 16 << 10
+_MAX_LOG_BYTES = 2 * logs.MAX_BYTES
+"""The log and the one before it."""
 _CELL = """\
 import IPython
 open("result", "w").write("x" * 100_000)
@@ -38,7 +42,8 @@ class Count(NamedTuple):
     threads: int
     memory: int
     files: int
-    """The bytes of all files except the databases."""
+    """The bytes of all files except the databases and the gateway's log."""
+    log: int
     records: int
     """The bytes of the databases."""
     leaks: list[str]
@@ -65,6 +70,7 @@ def run(engine: str, options: Options, checks: Checks) -> None:
             ("threads", _THREAD_SLACK),
             ("memory", _MEMORY_SLACK),
             ("files", 0),
+            ("log", min(_LOG_BYTES_PER_CYCLE * options.cycles, _MAX_LOG_BYTES)),
             ("records", _RECORD_SLACK + _RECORD_BYTES_PER_CYCLE * options.cycles),
         ):
             before = getattr(first, name)
@@ -105,11 +111,12 @@ def _settled(world: World, gateway: psutil.Process, leaks: LeakTracker, options:
 
 
 def _count(world: World, gateway: psutil.Process, leaks: LeakTracker) -> Count:
-    sizes = {False: 0, True: 0}
+    sizes = {"files": 0, "log": 0, "records": 0}
     for top in (world.state, *world.root.glob("sandbox-kernel-*")):
         for folder, folders, files in os.walk(top):
             for name in (*folders, *files):
+                kind = "records" if ".sqlite" in name else "log" if name.endswith((".log", ".log.1")) else "files"
                 with contextlib.suppress(FileNotFoundError):
-                    sizes[".sqlite" in name] += os.lstat(f"{folder}/{name}").st_blocks * 512
+                    sizes[kind] += os.lstat(f"{folder}/{name}").st_blocks * 512
     memory = gateway.memory_info().rss
-    return Count(gateway.num_fds(), gateway.num_threads(), memory, sizes[False], sizes[True], leaks.current())
+    return Count(gateway.num_fds(), gateway.num_threads(), memory, **sizes, leaks=leaks.current())

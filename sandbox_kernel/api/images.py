@@ -64,7 +64,7 @@ class BuildImage(ImageRequest, kw_only=True):
     build_arg: dict[str, str] = {}
     """The values for ARG instructions."""
     target: Text | None = None
-    """The stage to stop after."""
+    """The stage to stop after. The default is the last one."""
     allow_net: list[Text] = []
     """Network rules for the build's steps, in addition to the profile's list."""
     timeout: Timeout = 3600.0

@@ -185,7 +185,9 @@ _SOURCES: Keys = {
         "none",
         "Take the value from this environment variable of the program that starts the kernel or creates the sandbox.",
     ),
-    "from_file": Key(_file, "path", "none", "Take the value from this file, which no sandbox may be able to reach."),
+    "from_file": Key(
+        _file, "path", "none", "Take the value from this file. Give a full path that no sandbox can reach."
+    ),
     "from_command": Key(
         _command,
         "text, or list of words",

@@ -389,6 +389,7 @@ def test_a_preset_in_the_ceiling_only_downloads_until_an_administrator_grants_it
 
 
 def test_a_warm_box_has_the_key_too(school, world, dockerd):
+    world.configure("[gateway]\npool = 1")  # behind a shared gateway, the pool is off by default
     world.kernel().close()
     eventually(lambda: world.json("info")["pool"]["warm"], 90)
     kernel = world.kernel()

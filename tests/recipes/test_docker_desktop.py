@@ -180,7 +180,7 @@ def test_wsl_with_another_environment_a_profile_and_a_refresh(world, desktop):
         world.mirror.offer("plain", version)
     assert ADD in world.cli("create", "box", status=1).stderr
     assert "`docker pull localhost:1/none`" in sh(world, f"{ADD} --base-image localhost:1/none", status=1)
-    assert "is no Python package" in sh(world, f"{ADD} --wrap {shell_kernel(world)}", status=1)
+    assert "is not a Python package" in sh(world, f"{ADD} --wrap {shell_kernel(world)}", status=1)
 
     add = snippet("how-to/docker-desktop.md", "another").strip()
     said = sh(world, f"{add} --base-image {EQUIPPED}")
