@@ -78,7 +78,7 @@ class SandboxProvisioner(KernelProvisionerBase):
         return {**kwargs, "cmd": list(self.kernel_spec.argv)}
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
-        """Start the kernel, and return its connection info once it answers.
+        """Start the kernel, and return its connection info once it can take requests.
 
         Waiting makes a failure one error instead of a loop of restarts. A failure raises SandboxError, except for a
         restart in a server, which returns with an `ErrorKernel` listening.

@@ -16,7 +16,9 @@ from tests.support.world import World
 
 _IN_CI = bool(os.environ.get("CI"))
 
-ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernetes")
+NEW_ENGINES = ()
+"""Engines that the `engines` markers do not name yet. They get every test that runs on both bubblewrap and Docker."""
+ENGINES = ("bubblewrap", "docker", "docker-image", "gvisor", "podman", "kubernetes", *NEW_ENGINES)
 _ALWAYS_ON_DOCKER = ("test_commands", "test_confinement", "test_files")
 """A run without --all has these modules on Docker too, and all others on bubblewrap alone."""
 _CORE = {
@@ -75,7 +77,7 @@ def _is_beyond_the_core(item):
     module = item.path.stem.removeprefix("test_")
     if item.get_closest_marker("exhaustive") or (engine == "docker" and module in _NOT_ON_DOCKER.split()):
         return True
-    if item.get_closest_marker("one_engine") and engine != ENGINES[0]:
+    if item.get_closest_marker("one_engine") and engine != "bubblewrap":
         return True
     return engine in _CORE and module not in _CORE[engine].split()
 
@@ -110,13 +112,16 @@ def pytest_xdist_make_scheduler(config, log):
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         only = metafunc.definition.get_closest_marker("engines")
-        quick = ENGINES[: 2 if metafunc.definition.path.stem in _ALWAYS_ON_DOCKER else 1]
+        quick = ("bubblewrap", "docker") if metafunc.definition.path.stem in _ALWAYS_ON_DOCKER else ("bubblewrap",)
         engines = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]
         never = [marker.args[0] for marker in metafunc.definition.iter_markers("not_on")]
         if only and metafunc.definition.path.parent.name == "engines" and {"bubblewrap", "docker"} <= {*only.args}:
             assert "kubernetes" in (*only.args, *never), "Run it on Kubernetes too, or say why not with `not_on`."
-        engines = [e for e in engines if e.values[0] not in never]
-        metafunc.parametrize("engine", [e for e in engines if not only or e.values[0] in only.args], scope="module")
+        wanted = set(only.args if only else ENGINES)
+        if {"bubblewrap", "docker"} <= wanted:
+            wanted.update(NEW_ENGINES)
+        engines = [engine for engine in engines if engine.values[0] in wanted.difference(never)]
+        metafunc.parametrize("engine", engines, scope="module")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -179,6 +184,8 @@ def kube():
 def _world_on(engine, request):
     if engine == "kubernetes":
         return Tenant(request.getfixturevalue("kube")).world()
+    if engine in NEW_ENGINES:
+        return World(engine=engine)
     if engine == "bubblewrap":
         daemons.need("bwrap")
         return World(engine="bubblewrap")

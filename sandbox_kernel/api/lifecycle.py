@@ -195,6 +195,8 @@ class Status(Struct, kw_only=True):
     """The files that the code sees without their credentials."""
     outputs: str = ""
     allow_net: list[str] = []
+    granted: list[str] = []
+    """The rules in `allow_net` that come not from the settings, but from `net allow` or the panel."""
     deny_net: list[str] = []
     revoked: list[str] = []
     locked: bool = False

@@ -1,18 +1,9 @@
 """The declaration of an operation, from which every face is generated.
 
-An operation is one thing that a caller can ask of the gateway. To add one:
-
-1. In the feature's module in `api/`, define a request (a subclass of `Request`, or of `Addressed` if it is about one
-   sandbox), a reply (any msgspec `Struct`) and a module-level `Operation`. `operations.py` finds it there. Give each
-   request field a docstring: with the summary, it becomes the CLI's help, the MCP schema and the reference.
-2. Decide who may call it, with `guest` and `agent`. By default only the user may. `policy.access.authorize` enforces
-   that before any handler runs.
-3. Write its handler in the gateway's folder for that feature, and add it to the `HANDLERS` of that module.
-4. Add a view in `views/`, so that people can read the reply, and a method in `sdk/`. If an MCP client may call it,
-   name its toolset in `mcp/toolsets.py`.
-
-The command, the magic, the REST route and the MCP tool then exist. `tests/unit/test_access.py` and
-`tests/faces/test_every_face.py` fail until they list the new operation.
+An operation is one thing that a caller can ask of the gateway. It has a request (a subclass of `Request`, or of
+`Addressed` if it is about one sandbox), a reply (any msgspec `Struct`) and a module-level `Operation`, which
+`operations.py` finds. `policy.access.authorize` checks `guest` and `agent` before any handler runs. CONTRIBUTING.md has
+the steps for adding one.
 
 On the gateway's socket, a call is `POST /operations/NAME` with the request as JSON. The reply is JSON Lines: any
 number of events, then `{"result": …}` or `{"error": {"reason", "message", "hint"}}`. Disconnecting cancels the call.

@@ -14,6 +14,7 @@ from .. import client
 from ..api.lifecycle import DOCTOR, Bypass, Diagnose, Diagnosis, DoctorCheck
 from ..api.paths import RuntimePaths
 from ..errors import SandboxError
+from ..policy.regions import ENGINES
 from ..text import printable
 from .kernelspecs import check_entries, check_installed
 from .terminal import EventPrinter, json_option, print_json, profile_option, run
@@ -96,7 +97,7 @@ def doctor(profile: str, always: bool, fix: bool, yes: bool, as_json: bool) -> N
     if not as_json:
         _show(diagnosis, profile)
     commands = [command for check in diagnosis.checks for command in check.fix]
-    if fix and (commands or not is_repaired) and offer_fixes(commands, yes):
+    if fix and (commands or not (is_repaired or diagnosis.ok)) and offer_fixes(commands, yes):
         diagnosis = _diagnose(profile, always)
         if not as_json:
             click.echo()
@@ -132,7 +133,12 @@ def _diagnose(profile: str, always: bool) -> Diagnosis:
 
 def _show(diagnosis: Diagnosis, profile: str) -> None:
     for check in diagnosis.checks:
-        mark = click.style("ok  ", fg="green") if check.ok else click.style("FAIL", fg="red")
+        if check.ok:
+            mark = click.style("ok  ", fg="green")
+        elif diagnosis.ok and check.name in ENGINES:  # another engine works
+            mark = click.style("skip", fg="yellow")
+        else:
+            mark = click.style("FAIL", fg="red")
         text = printable(f"{check.message}\n{check.hint}".strip(), keep="\n").replace("\n", "\n" + " " * 18)
         click.echo(f"{mark}  {check.name:<10}  {text}")
     if diagnosis.bypasses is not None:

@@ -124,7 +124,7 @@ class SandboxedKernel:
         arguments: Sequence[str] = (),
         notices: Sequence[str] = (),
     ) -> None:
-        """Start or restart the kernel, and return once it answers.
+        """Start or restart the kernel, and return once it can take requests.
 
         If the first start fails, the sandbox is destroyed. If a restart fails, the sandbox is kept.
         """

@@ -8,9 +8,9 @@ A minimal engine is two classes:
 - an `Engine` with a `name` and `start`;
 - a `Box` with `engine`, `isolation` and `stop`, made from a reader of the command's stdout and a writer to its stdin.
 
-Every other member has a default that means "not supported" or "unknown". To make an engine selectable, add it to
-`engines.default_engines` and its name to `policy.regions.ENGINES`. `tests/engines/` is the suite that it must pass.
-An engine that can also build images derives from `images.ImageEngine`.
+The other members have defaults that fit a simple engine: one that is always there, runs only the `host` image on this
+machine, and mounts the host's own files. An engine that can also build images derives from `images.ImageEngine`.
+CONTRIBUTING.md says how to register an engine and test it.
 
 The life of a box:
 
@@ -376,7 +376,7 @@ class Engine(ABC):
     """The value of `engine` in sandbox.toml that selects this engine."""
     runs_images: ClassVar[bool] = False
     """True if `BoxSpec.image` and `BoxSpec.runtime` may be set."""
-    is_automatic: ClassVar[bool] = True
+    is_automatic: ClassVar[bool] = False
     """True if engine = "auto" may choose this engine. If False, a profile or a region must name it."""
     supports_overlays: ClassVar[bool] = False
     """True if `Mount.below` may be set. `start` may still refuse, if the disk or the kernel has no overlays."""
@@ -387,7 +387,7 @@ class Engine(ABC):
 
     def is_present(self, env: Mapping[str, str]) -> bool:
         """Return True if the engine seems to be installed. This must start nothing and connect to nothing."""
-        return False
+        return True
 
     def runs_host(self, region: Region, env: Mapping[str, str]) -> bool:
         """Return False if the `host` image is sure to be refused here, although a named image would work."""

@@ -144,7 +144,6 @@ class Remote(Engine):
 
     name = REMOTE
     runs_images = True
-    is_automatic = False
 
     def __init__(self) -> None:
         self._sandboxes_started: set[str] = set()

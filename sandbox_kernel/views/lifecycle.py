@@ -48,7 +48,9 @@ def describe(status: Reply) -> str:
     if status["locked"]:
         add("network", "locked")
     else:
-        add_setting("allow_net", ", ".join(status["allow_net"]) or "nothing")
+        from_settings = [rule for rule in status["allow_net"] if rule not in status["granted"]]
+        add_setting("allow_net", ", ".join(from_settings) or "nothing")
+        add("also allowed", ", ".join(status["granted"]))
     for key in ("revoked", "secrets"):
         add(key, ", ".join(status[key]))
     if status["deny_net"]:

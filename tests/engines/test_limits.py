@@ -1,6 +1,7 @@
 """Running out of memory, processes, CPU and disk, on every engine."""
 
 import os
+import re
 
 import pytest
 
@@ -132,16 +133,15 @@ def test_a_changed_disk_limit_takes_effect_on_a_restart_that_keeps_the_box(engin
         kernel.restart()
         assert kernel.value("os.path.exists('/tmp/same-box')", "import os")
 
-    write = "import time; open({!r}, 'wb').write(b'x' * 30_000_000); time.sleep(0.6)".format
+    write = "import time; open({!r}, 'wb').write(b'x' * 30_000_000); time.sleep({})".format
     engine_world.configure(disk="20MiB")
     kernel = engine_world.kernel()
     kernel.ok("open('/tmp/same-box', 'w').close()")
     restart_with("200MiB")
-    assert "ran out of disk" not in kernel.ok(write("first")).stdout
+    assert "ran out of disk" not in kernel.ok(write("first", 0.6)).stdout
     restart_with("40MiB")
-    kernel.begin(write("second"))
-    notice = kernel.until(lambda message: "ran out of disk" in message["content"].get("text", ""))
-    assert "allows 40MiB" in notice["content"]["text"]
+    result = kernel.run(write("second", 60))
+    assert (result.reply["ename"], re.findall(r"allows (\w+)", result.stdout)) == ("KeyboardInterrupt", ["40MiB"])
 
 
 @MAIN_ENGINES

@@ -83,3 +83,11 @@ def test_the_strongest_settings_layer_wins_and_is_reported(world, named):
     assert "Docker is not running" in world.cli("create", "other", "--profile", "other", status=1).stderr
     box = json.loads(world.cli("create", "other", "--profile", "other", "--image", "host", "--json").stdout)
     assert box["origins"]["image"] == "the request"
+
+
+def test_status_does_not_ascribe_a_granted_host_to_the_settings_file(world):
+    world.configure(allow_net=["written.test"])
+    world.cli("create", "box")
+    world.cli("net", "allow", "box", "granted.test")
+    rows = [" ".join(row.split()) for row in world.cli("status", "box").stdout.splitlines() if ".test" in row]
+    assert rows == [f"allow_net written.test (set in {world.settings})", "also allowed granted.test"]

@@ -21,6 +21,7 @@ CHANGE = "rm -r removed d; mkdir made; echo -n new | tee edited d > made/added"
 @pytest.fixture
 def trials(world, how, stride):
     """Runs `work` with a fault at each write in turn, and yields after each failure. The last time it succeeds."""
+    world.set_pool("pool = 0")  # or the fault could strike a warm box's write, and miss the work
     faults = Faults(world)
 
     def run(work, prepare=lambda: None):

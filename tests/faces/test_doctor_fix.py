@@ -60,7 +60,15 @@ def test_nothing_is_run_without_consent_and_with_it_the_kernel_starts(world, mac
     assert "Add --yes" in world.cli("doctor", "--fix", input="y\n", status=1).stderr
     assert (answering(""), machine.ran()) == ((1, False), [])
     assert (answering("y"), machine.ran()) == ((0, True), ["apt-get update", f"{INSTALL} bubblewrap"])
-    assert "nothing here" in world.cli("doctor", "--fix", "--yes").stderr
+    healthy = world.cli("doctor", "--fix", "--yes")
+    assert ("skip  docker" in healthy.stdout, "FAIL" in healthy.stdout, "--fix" in healthy.stderr) == (
+        True,
+        False,
+        False,
+    )
+    world.configure(engine="docker")
+    broken = world.cli("doctor", "--fix", "--yes", status=1)
+    assert ("FAIL  docker" in broken.stdout, "nothing here" in broken.stderr) == (True, True)
     assert len(machine.ran()) == 2
 
 

@@ -41,7 +41,7 @@ def test_it_stays_while_needed_and_exits_when_idle(world):
     assert world.cli("exec", "box", "sleep 2; echo still").stdout == "still\n"
     world.cli("destroy", "box")
     eventually(lambda: has_ended(gateway))
-    assert [path.name for path in world.root.glob("sandbox-kernel-*/*/*")] == ["lock"]
+    assert sorted(path.suffix or path.name for path in world.root.glob("sandbox-kernel-*/*/*")) == [".log", "lock"]
 
 
 def test_a_sandbox_ends_with_its_lifetime(world):

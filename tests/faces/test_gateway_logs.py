@@ -1,6 +1,8 @@
 """`jupyter sandbox gateway logs`, and the errors that quote the log."""
 
+import os
 import subprocess
+import time
 
 import pytest
 
@@ -34,6 +36,15 @@ def test_logs_are_shown_oldest_first_with_no_gateway_running(world, runtime):
     expected = [record(1, "-", "one"), record(2, "-", "two"), "  more of two\n", record(3, "-", "three")]
     assert world.cli("gateway", "logs").stdout == "".join([*expected, record(4, "-", "four"), "unfinished\n"])
     assert world.gateways() == []
+
+
+def test_a_new_gateway_removes_only_the_old_logs_of_others(world, runtime):
+    for name, days in (("old.log", 8), ("old.log.1", 9), ("recent.log", 6)):
+        (runtime / name).touch()
+        os.utime(runtime / name, (time.time() - days * 86400,) * 2)
+    Sandbox.create().destroy()
+    (socket,) = RuntimePaths.locate().gateway_sockets()
+    assert {path.name for path in runtime.glob("*.log*")} == {"recent.log", f"{socket.stem}.log"}
 
 
 def test_control_characters_and_bad_bytes_are_escaped(world, runtime):

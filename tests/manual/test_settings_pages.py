@@ -28,7 +28,11 @@ def test_the_everyday_magics_and_the_readmes_script(reader, capsys):
 
 def test_the_quickstarts_settings(reader, monkeypatch):
     api = reader.internet.api("api.example.org:443", "data.example.org:443", "other.example.org:443")
-    reader.settings(snippet("quickstart.md", "settings"))
+    settings = snippet("quickstart.md", "settings")
+    reader.settings(settings)
+    with Sandbox.create() as box:  # as it is pasted, with no API_KEY
+        assert box.status().secrets == []
+    reader.settings(settings.replace("# secrets.", "secrets."))
     monkeypatch.setitem(os.environ, "API_KEY", "the-real-key")
     with Sandbox.create() as box:
         assert [fetch(box, f"https://{name}.example.org")[:6] for name in ("data", "other")] == ["hello", "failed"]

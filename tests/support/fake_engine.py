@@ -42,6 +42,7 @@ _FILE_SUFFIX = ".fake"
 
 class FakeEngine(Engine):
     name = "fake"
+    is_automatic = True
     supports_hot_mount = True
 
     def __init__(self):
@@ -54,9 +55,6 @@ class FakeEngine(Engine):
     @property
     def running(self):
         return [box for box in self.boxes if not box.is_stopped]
-
-    def is_present(self, env):
-        return True
 
     async def start(self, spec, context, progress):
         fault = self.faults.popleft() if self.faults else None

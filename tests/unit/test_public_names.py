@@ -52,7 +52,7 @@ def test_every_command_is_in_exactly_one_section_of_the_help():
     text = CliRunner().invoke(cli._top, ["--help"]).output
     sections = text[text.index("Everyday commands:") :]
     listed = re.findall(r"^  (\S+)", sections, re.MULTILINE)
-    assert sorted(listed) == cli._top.list_commands(click.Context(cli._top))
+    assert sorted(listed) == cli._top.list_commands(click.Context(cli._top)), "Update cli.COMMANDS_BY_TASK."
     assert listed == [name for names in cli.COMMANDS_BY_TASK.values() for name in names]
     assert re.findall(r"^(\S.*):$", sections, re.MULTILINE) == list(cli.COMMANDS_BY_TASK)
 

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import sys
+import tomllib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import grimp
 import pytest
 
 import sandbox_kernel
+from sandbox_kernel import engines
 from sandbox_kernel.api.operations import OPERATIONS
 from sandbox_kernel.gateway.routes import HANDLERS
 
@@ -53,6 +55,10 @@ def importers_of(graph, pattern):
     return {name.removeprefix(GATEWAY) for name in found}
 
 
+def is_engine_class(value):
+    return isinstance(value, type) and issubclass(value, engines.Engine) and value is not engines.Engine
+
+
 def without_handlers(modules):
     return {name for name in modules if not re.fullmatch(HANDLER_MODULES, name)}
 
@@ -74,6 +80,15 @@ def test_no_import_goes_in_a_circle(import_graph):
 )
 def test_within_a_feature_only_the_handlers_know_the_whole_gateway(import_graph, imported, importers):
     assert without_handlers(importers_of(import_graph, imported)) == importers
+
+
+def test_the_import_contracts_name_every_engine():
+    contracts = tomllib.loads((ROOT.parent / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    by_type = {contract["type"]: contract for contract in contracts}
+    modules = (engine.__module__.split(".") for engine in vars(engines).values() if is_engine_class(engine))
+    packages = {".".join(module[:3]) for module in modules}
+    assert packages == set(by_type["independence"]["modules"])
+    assert packages <= set(by_type["protected"]["protected_modules"])
 
 
 def test_only_the_sandbox_talks_to_its_owner_task():

@@ -48,6 +48,7 @@ _KILL_TIMEOUT = 1.0
 
 class Bubblewrap(Engine):
     name = "bubblewrap"
+    is_automatic = True
     supports_overlays = True
     supports_hot_mount = True
     env_names = ("PATH",)

@@ -97,6 +97,7 @@ class StreamSocket:
 
 class Docker(ImageEngine):
     name = "docker"
+    is_automatic = True
     env_names = ENV_NAMES
 
     def is_present(self, env: Mapping[str, str]) -> bool:

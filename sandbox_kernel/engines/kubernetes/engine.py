@@ -11,7 +11,6 @@ from . import kubeconfig
 class Kubernetes(Engine):
     name = KUBERNETES
     runs_images = True
-    is_automatic = False
     env_names = kubeconfig.ENV_NAMES
     _was_used = False
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import time
 from pathlib import Path
 
 from ...api.paths import RuntimePaths, is_listening, is_locked
@@ -21,6 +22,7 @@ from ...store.write_history import GuestWriteHistory
 
 log = logging.getLogger(__name__)
 
+_LOG_SECONDS = 7 * 86400
 _RETRY_SECONDS = 3
 _RETRIES_PER_SWEEP = 20
 
@@ -33,7 +35,7 @@ async def sweep(paths: RuntimePaths, engines: EngineRegistry) -> None:
 
 
 async def sweep_sockets(paths: RuntimePaths) -> None:
-    """Remove dead gateways' sockets and locks.
+    """Remove dead gateways' sockets and locks, and their logs once those are old.
 
     This is quick. A gateway does it before serving, since a kernel may want its old socket names back.
     """
@@ -49,6 +51,12 @@ async def sweep_sockets(paths: RuntimePaths) -> None:
             with contextlib.suppress(OSError):
                 if not is_locked(lock):
                     lock.unlink()
+        # Each version of the code has a log of its own, so these would pile up.
+        live = {path.stem for path in paths.gateway_sockets()}
+        for file in paths.runtime.glob("*.log*"):
+            with contextlib.suppress(OSError):
+                if file.name.partition(".")[0] not in live and time.time() - file.stat().st_mtime > _LOG_SECONDS:
+                    file.unlink()
 
 
 async def sweep_sandboxes(paths: RuntimePaths, store: Store, engines: EngineRegistry) -> None:

@@ -1,6 +1,7 @@
 """The operations that run, signal and warm up the kernel that Jupyter asks for."""
 
 import asyncio
+import logging
 import signal
 
 from ...api import kernels as k
@@ -15,12 +16,18 @@ from .notebook import Kernels
 
 _KILL_GRACE = 2
 
+log = logging.getLogger(__name__)
+
 
 async def run(call: Call, request: RunKernel) -> KernelExit:
-    """Run the notebook's kernel until it exits, and emit `ready` once it answers. Hanging up kills the kernel."""
+    """Run the notebook's kernel until it exits, and emit `ready` once Jupyter may send it requests.
+
+    Hanging up kills the kernel.
+    """
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
     await sandbox.relay.listen(request.sockets, call.gateway.runtime_paths.runtime)
+    log.debug("The relay listens for Jupyter, and the notebook's kernel is next")
     sandbox.feature(Lifetime).use_kernel_lifetime(box.plan.settings.profile.kernel_lifetime)
     for notice in request.notices:
         sandbox.notices.show(notice)

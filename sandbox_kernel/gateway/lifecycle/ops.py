@@ -237,6 +237,8 @@ def describe(sandbox: Sandbox) -> Status:
         status.protected = [wellformed(path) for path in plan.mount_plan.protected]
         status.masked = [wellformed(file.path) for file in plan.mount_plan.masked.needed]
         status.allow_net = list(map(str, network.rules.allowed(network.rule_overrides)))
+        from_settings = set(map(str, network.rules.settings.profile.allow_net))
+        status.granted = [rule for rule in status.allow_net if rule not in from_settings]
         status.deny_net = list(map(str, network.rules.settings.profile.deny_net))
         status.revoked = list(map(str, network.revoked))
         status.locked = network.rule_overrides.locked

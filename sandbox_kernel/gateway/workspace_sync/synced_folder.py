@@ -117,6 +117,7 @@ class SyncedFolder:
             directory = self._directory or _open(synced, stack, masked)
             if not directory:
                 return
+            directory.path = synced.source  # after a rename, its credential files are known by their new paths
             for _ in range(_MAX_PASSES):
                 host, guest = self._list_both_sides(synced, directory, client, measured)
                 sync_pass = SyncPass(synced, self._baselines, directory, client, host, guest, budget, report)
@@ -206,8 +207,8 @@ def _open(synced: SyncedVolume, stack: contextlib.ExitStack, masked: MaskedFiles
 
 def _environments(listing: dict[str, FileStat], synced: SyncedVolume) -> set[str]:
     """Return the Python environments in a listing, except those that `unprotect` names."""
-    write_history = tuple(f"/{name}" for name in ENVIRONMENT_MARKS)
-    folders = {path.rpartition("/")[0] for path in listing if path.endswith(write_history)}
+    endings = tuple(f"/{name}" for name in ENVIRONMENT_MARKS)
+    folders = {path.rpartition("/")[0] for path in listing if path.endswith(endings)}
     return {path for path in folders if not is_unprotected(path, synced.unprotect)}
 
 
