@@ -63,6 +63,8 @@ class SandboxProvisioner(KernelProvisionerBase):
         self.failure: SandboxError | None = None
         """Why the last restart could not start a sandbox. An `ErrorKernel` then stands in for the kernel."""
         self._error_kernel: ErrorKernel | None = None
+        self._sockets_owner: str | None = None
+        """The id of the sandbox that listens on Jupyter's sockets. None if the last launch failed."""
         self._launched = False
         self._is_ending = False
 
@@ -93,7 +95,8 @@ class SandboxProvisioner(KernelProvisionerBase):
             from .client.batch_guard import refuse_symlinked_notebooks
 
             refuse_symlinked_notebooks()
-        had_failed = self.failure is not None
+        sockets_owner = self._sockets_owner
+        self._sockets_owner = None
         self._close_error_kernel()
         try:
             await self._kernel.start(sockets, self.folder, env, kwargs.get("extra_arguments") or (), self._notices())
@@ -108,7 +111,8 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._close_error_kernel()  # an overlapping restart may have made one
             self.failure = None
             self._pending_notices = []
-        if had_failed or self.failure:
+            self._sockets_owner = self._kernel.status and self._kernel.status.id
+        if self.connection_info and (sockets_owner is None or sockets_owner != self._sockets_owner):
             await asyncio.sleep(_RECONNECT_SECONDS)
         self._launched = True
         self._is_ending = False

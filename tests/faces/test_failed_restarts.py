@@ -4,6 +4,7 @@ import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
 from tests.support.jupyter import Socket
+from tests.support.pool import WAS_WARM, until_warm
 from tests.support.waiting import eventually
 
 NO_BOX = 'mounts = [{ source = "~/missing" }]'
@@ -102,6 +103,15 @@ def test_a_nohup_job_outlasts_a_restart(world, name):
     kernel.restart()
     (world.workspace / "go").touch()
     eventually(lambda: not (world.workspace / "go").exists())
+
+
+def test_no_output_is_lost_when_a_restart_moves_to_a_warm_box(world):
+    kernel = world.kernel()
+    for _ in range(3):
+        until_warm()
+        Sandbox.connect(kernel.manager.kernel_id).destroy()
+        kernel.manager.restart_kernel()
+        assert kernel.value(WAS_WARM)
 
 
 def test_without_a_server_the_restart_raises_and_the_next_one_works(world):
