@@ -171,7 +171,7 @@ def test_nothing_starts_without_a_proven_service_a_token_and_a_hub(shared, hub, 
         home.configure(shared.section().replace(str(shared.ca_file), f"{hub.root}/another.pem"))
         assert "did not prove who it is" in refusal().message
         home.configure(shared.section().replace("https", "http"))
-        assert "takes TLS" in refusal().message
+        assert "needs TLS" in refusal().message
         home.configure("")
         assert "address is not set" in refusal().message
         home.configure(shared.section())
