@@ -13,6 +13,6 @@ def installed(*requirements):
     command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
     env = {**os.environ, "UV_CACHE_DIR": str(CACHE / "uv"), "UV_LINK_MODE": "copy"}
     # Its scripts name this Python in their first line, so another checkout that shares the cache cannot use them.
-    python = hashlib.sha256(sys.executable.encode()).hexdigest()[:8]
-    name = "-".join(("apart", sys.implementation.cache_tag, python, *requirements))
+    key = hashlib.sha256(repr((sys.executable, sys.version, requirements)).encode()).hexdigest()[:12]
+    name = f"packages-{key}"  # short, since repo2docker cuts its files' paths to fit in a name
     return once(name, lambda folder: subprocess.run([*command, "--target", folder, *requirements], env=env, check=True))

@@ -102,6 +102,7 @@ class FakeGateway:
         assert list(self.gateway.folder.iterdir()) == []
         assert self.gateway.store.sandboxes_here() == {}
         assert self._left_tasks == []
+        assert [each for each in zmq.Context.instance()._sockets if not each.closed] == []
 
     async def call(self, operation, sandbox=None, on_event=None, **fields):
         """Make one call on a connection of its own. Cancelling this hangs up, as it does for any client."""
@@ -249,10 +250,22 @@ def _noting_checked_mounts():
     return mock.patch.object(Plan, "verify", noting)
 
 
+@contextlib.contextmanager
 def _in_process_sockets():
-    """Have the relay listen on ZeroMQ's inproc transport, which needs no thread that the clock could overtake."""
+    """Have the relay listen on ZeroMQ's inproc transport, which needs no thread that the clock could overtake.
+
+    Each rig has a context of its own, since only ending that frees a socket whose address was never bound.
+    """
     bind = zmq.Socket.bind
-    return mock.patch.object(zmq.Socket, "bind", lambda self, address: bind(self, address.replace("tcp:", "inproc:")))
+    context = zmq.Context()
+    with (
+        mock.patch.object(zmq.Context, "instance", lambda: context),
+        mock.patch.object(zmq.Socket, "bind", lambda self, address: bind(self, address.replace("tcp:", "inproc:"))),
+    ):
+        try:
+            yield
+        finally:
+            context.destroy(linger=0)
 
 
 def _without_waiting_for_the_disk():
