@@ -394,7 +394,7 @@ def _choose_workspace(
     if not (past and (space := past.plan.workspace).shared):
         return workspace.choose(request.workspace, profile, host, write_history)
     before = past.plan.settings.profile
-    has_same_settings = (before.workspace, before.workspace_root) == (profile.workspace, profile.workspace_root)
+    has_same_settings = (space.mode, before.workspace_root) == (profile.workspace, profile.workspace_root)
     location = past.plan.mount_plan.pins[space.path].location()
     if past.moved_to:
         space = replace(space, path=past.moved_to, seen_at=space.guest_path)

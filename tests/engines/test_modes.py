@@ -97,3 +97,24 @@ def test_the_project_as_the_root(engine_world):
     kernel.restart()
     assert kernel.value("os.getcwd(), open('../data/f').read()") == (f"{world.workspace}/notebooks", "rows")
     assert kernel.error("open('../.git/config', 'w')") == "OSError"
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_restart_applies_a_changed_mode(engine_world):
+    engine_world.configure(keep=False)  # so that nothing but the mode calls for another box
+    kernel = engine_world.kernel()
+    for number, (mode, arrives) in enumerate([("ro", False), ("rw", True), ("review", False), ("rw", True)]):
+        engine_world.configure(keep=False, workspace=mode)
+        kernel.restart()
+        kernel.run(f"open('file{number}', 'w').close()")
+        assert (engine_world.workspace / f"file{number}").exists() == arrives, mode
+
+
+@pytest.mark.engines("bubblewrap")
+def test_a_restart_applies_a_changed_unprotect(engine_world):
+    (engine_world.workspace / ".envrc").touch()
+    kernel = engine_world.kernel()
+    for unprotect, error in (([".envrc"], None), ([], "OSError")):
+        engine_world.configure(unprotect=unprotect)
+        kernel.restart()
+        assert kernel.error("open('.envrc', 'w')") == error

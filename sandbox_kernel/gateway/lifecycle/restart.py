@@ -56,6 +56,9 @@ async def _prefer_same_box(sandbox: Sandbox, box: RunningBox, plan: Plan) -> Pla
     is_mounted = workspace.shared and workspace.mode in ("rw", "ro") and not plan.box.spec.volumes
     if not (is_same_folder and is_mounted and plan.layer == current.layer) or sandbox.feature(MoveFollower).has_changes:
         return plan
+    # The box's mounts stay as they are below, so the settings that shaped them must be the same.
+    if (plan.workspace.mode, plan.settings.profile.unprotect) != (workspace.mode, current.settings.profile.unprotect):
+        return plan
     protected = {*current.mount_plan.protected, *current.mount_plan.sockets}
     unprotected = [path for path in (*plan.mount_plan.protected, *plan.mount_plan.sockets) if path not in protected]
     if unprotected and not await _has_processes(sandbox, box):
