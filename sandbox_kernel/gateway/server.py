@@ -93,7 +93,7 @@ async def _answer(
             await asyncio.to_thread(lambda: known_folders(gateway.runtime_paths).follow(os.path.realpath(folder)))
         last = _line({"result": await _handle(call, name, request)})
     except SandboxError as error:
-        log.debug("%r failed with %s: %r", head.target[:100], error.reason, error.message)
+        log.debug("%r failed with %s: %r", head.target[:100].decode("latin-1"), error.reason, error.message)
         if error.reason == "forbidden":
             gateway.telemetry.record_refusal(client.principal, sandbox, error.message)
         last = _error_line(error)

@@ -99,7 +99,9 @@ VIEWS: dict[str, View] = {
     "list": listing,
     "status": describe,
     "extend": lambda status: f"{status['name']} ends in {time_left(status)}.",
-    "reset": lambda status: f"Reset {status['name']}: its processes were stopped, and its packages were removed.",
+    "reset": lambda status: (
+        f"Reset {status['name']}: its processes were stopped, and its home folder and packages start afresh."
+    ),
     "destroy": lambda reply: join_lines(*reply["notes"], "Destroyed."),
     "share": _sharing,
     "unshare": _sharing,

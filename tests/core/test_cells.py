@@ -89,3 +89,15 @@ async def test_destroying_the_sandbox_fails_the_running_cell_with_the_reason(rig
     with pytest.raises(SandboxError, match="was destroyed"):
         await notebook.kernel_call
     assert "was destroyed" in cell.error
+
+
+async def test_a_kernel_whose_box_is_reset_as_it_starts_is_started_in_the_new_box(rig):
+    rig.world.set_pool("pool = 0")  # so that the fault meets this sandbox's box
+    rig.engine.faults.append("slow kernel")
+    await rig.create(kernel_id="kernel")
+    starting = asyncio.create_task(rig.notebook("one").start())
+    await asyncio.sleep(1)
+    assert not starting.done()
+    await rig.call("reset", "one")
+    notebook = await starting
+    assert (await notebook.run("echo alive")).text == "alive\n"

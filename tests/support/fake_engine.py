@@ -35,7 +35,7 @@ from sandbox_kernel.wire.http import HttpPeer
 
 EMPTY_BUNDLE = bytes(4)
 SLOW_SECONDS = 5
-FAULTS = ("slow", "refused", "never", "crash", "wrong mounts", "kernel fails", "slow to stop")
+FAULTS = ("slow", "refused", "never", "crash", "wrong mounts", "kernel fails", "slow kernel", "slow to stop")
 """What can go wrong with one box. "never" means that it never answers, and "crash" that it ends instead."""
 _FILE_SUFFIX = ".fake"
 
@@ -215,6 +215,8 @@ class FakeBox(Box):
             del self.processes[request["id"]]
 
     async def _connect(self, address, channel):
+        if self.fault == "slow kernel":
+            await asyncio.sleep(SLOW_SECONDS)
         for kernel in self.kernels:
             if name := kernel.addresses.get(address):
                 await channel.write(records.json_record({}))

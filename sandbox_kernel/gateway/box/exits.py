@@ -161,4 +161,6 @@ def of_sandbox(cause: Cause, why: str, hint: str = "Create another.") -> ExitRea
 
 DESTROYED = ExitReason("destroyed", "The sandbox was destroyed.", "Create another.")
 BOX_REPLACED = ExitReason("requested", "The sandbox stopped because it was reset, restored or restarted.", "Try again.")
-BOX_WIPED = ExitReason("requested", "The sandbox was reset: what was installed has gone, and its workspace is empty.")
+BOX_WIPED = ExitReason(
+    "requested", "The sandbox was reset. Its home folder, packages and workspace were emptied.", "Try again."
+)

@@ -87,12 +87,12 @@ def url(text: str) -> str:
         parts = urlsplit(text)
         endpoint(text)
     except ValueError:
-        raise ValueError(f"its host or port is malformed. If it has a password in it: {_AS_SECRET}") from None
+        raise ValueError(f"its host or port is malformed. It may have a password in it. {_AS_SECRET}") from None
     # A password with a slash in it ends the host's part early.
     if re.search(r"^https?://[^/]*:.*@", text) or len(parts.username or "") > _MAX_USER:
         raise ValueError(f"it has a password or a token in it, which Git would store. {_AS_SECRET}")
     if parts.query or parts.fragment:
-        raise ValueError(f"it has a ? or a #. If that is for a token: {_AS_SECRET}")
+        raise ValueError(f"it has a ? or a #, which may start a token. {_AS_SECRET}")
     return text
 
 

@@ -1,6 +1,7 @@
 """The operations that run, signal and warm up the kernel that Jupyter asks for."""
 
 import asyncio
+import functools
 import logging
 import signal
 
@@ -8,6 +9,8 @@ from ...api import kernels as k
 from ...api import messages as m
 from ...api.kernels import RUN_KERNEL, SIGNAL_KERNEL, KernelExit, RunKernel, SignalKernel
 from ...api.lifecycle import WARM, CreateSandbox, KeepWarm
+from ...errors import SandboxError
+from ..box import exits
 from ..call import Call, pair
 from ..lifecycle.lifetime import Lifetime
 from ..lifecycle.moves import MoveFollower
@@ -33,7 +36,15 @@ async def run(call: Call, request: RunKernel) -> KernelExit:
         sandbox.notices.show(notice)
     if box.plan.settings_error:
         sandbox.notices.show(f"The kernel restarted on the last settings that worked. {box.plan.settings_error}")
-    return KernelExit(await sandbox.feature(Kernels).run_notebook(box, request, lambda: call.emit(m.Event(ready=True))))
+    on_ready = functools.partial(call.emit, m.Event(ready=True))
+    while True:
+        try:
+            return KernelExit(await sandbox.feature(Kernels).run_notebook(box, request, on_ready))
+        except SandboxError:
+            if box.exit_reason not in (exits.BOX_REPLACED, exits.BOX_WIPED):
+                raise
+        log.debug("The box was replaced while the kernel started, so the kernel starts in the new box")
+        box = await sandbox.ensure_running(call.progress)
 
 
 async def keep_warm(call: Call, request: KeepWarm) -> m.Nothing:

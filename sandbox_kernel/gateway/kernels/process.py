@@ -81,10 +81,9 @@ class KernelProcess:
 
         try:
             code = await process.follow(keep)
-        except SandboxError as error:
+        except SandboxError:
             if self.connection.alive:
                 raise
-            self._output.add(f"\n{error.message}".encode())
             self.kernel.exit_reason = self.connection.exit_reason
             return -signal.SIGKILL
         reason = exits.on_request(_SUBJECT) if self.kernel.killed else await process.explain(_SUBJECT, code)
@@ -104,6 +103,8 @@ class KernelProcess:
             raise asyncio.CancelledError from None
 
     def _start_error(self, code: int) -> SandboxError:
+        if not self.connection.alive and (reason := self.connection.exit_reason):
+            return SandboxError("kernel_failed", f"The kernel did not finish starting. {reason.message}", reason.hint)
         output = self._output.text()
         image = self.plan.box.spec.image
         hint = "Correct that and start the kernel again."
@@ -112,5 +113,6 @@ class KernelProcess:
             hint = f"Install ipykernel in {where} (pip install ipykernel), or choose another `image` in sandbox.toml."
         elif self.exit_reason and self.exit_reason.cause != "exit":
             hint = str(self.exit_reason)
-        message = f"The kernel exited with status {code} as it started:\n{output}".strip()
+        message = f"The kernel exited with status {code} as it started"
+        message += f":\n{output.rstrip()}" if output.strip() else ", and printed nothing."
         return SandboxError("kernel_failed", message, hint)
