@@ -111,7 +111,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._close_error_kernel()  # an overlapping restart may have made one
             self.failure = None
             self._pending_notices = []
-            self._sockets_owner = self._kernel.status and self._kernel.status.id
+            self._sockets_owner = self._kernel.status.id if self._kernel.status else None
         if self.connection_info and (sockets_owner is None or sockets_owner != self._sockets_owner):
             await asyncio.sleep(_RECONNECT_SECONDS)
         self._launched = True
