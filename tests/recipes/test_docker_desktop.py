@@ -196,6 +196,7 @@ def test_wsl_with_another_environment_a_profile_and_a_refresh(world, desktop):
     assert "cannot reach the package index" in sh(world, f"{add} --base-image {EQUIPPED}", status=1)
     assert Sandbox.image_list() == [first]
     world.net.configure("[profiles.offline]\nallow_net = []")
+    world.cli("gateway", "stop")  # which ends the warm box, so that no container uses the first image
     assert "runs on it" in sh(world, f"{add} --base-image {EQUIPPED}")
     assert world.kernel("sandboxed-python-work-offline").value("plain.VERSION", "import plain") == "2.0"
     assert first.id not in desktop.contents()[2]
