@@ -77,8 +77,6 @@ def _is_beyond_the_core(item):
     module = item.path.stem.removeprefix("test_")
     if item.get_closest_marker("exhaustive") or (engine == "docker" and module in _NOT_ON_DOCKER.split()):
         return True
-    if item.get_closest_marker("one_engine") and engine != "bubblewrap":
-        return True
     return engine in _CORE and module not in _CORE[engine].split()
 
 

@@ -261,7 +261,6 @@ def test_a_link_and_children_outlast_a_lost_box(net, shared_world):
 
 @slow
 @on_both
-@pytest.mark.one_engine("these are the gateway's rules; another test here has a peer link on each engine")
 def test_a_policy_links_a_family_and_a_child_has_no_link_that_its_parent_lacks(net):
     net.spawning("ports = [8000]")
     box, db = Sandbox.create("box"), Sandbox.create("db")

@@ -100,7 +100,6 @@ def test_a_job_has_a_name_and_a_log_and_can_be_killed(box):
     eventually(lambda: is_gone(box, child))
 
 
-@pytest.mark.one_engine("the gateway keeps the log")
 def test_following_a_log_ends_with_the_job(box):
     box.bg("echo one; until [ -e /tmp/go ]; do sleep 0.02; done; echo two; exit 4", name="steps")
     assert box.logs("steps", follow=True, timeout=0.2).job.state == "running"
@@ -138,7 +137,6 @@ def test_history_holds_the_last_hundred(box):
     assert [(run.command, run.by) for run in box.history(1)] == [("exit 104", "user")]
 
 
-@pytest.mark.one_engine("the gateway keeps the variables")
 def test_variables_last_and_a_commands_own_are_stronger(box):
     assert box.env_set({"A": "$(id) 'x'", "B": "2"}) == box.env_list() == {"A": "$(id) 'x'", "B": "2"}
     assert box.exec('echo "$A$B"', env={"B": "3"}).stdout == "$(id) 'x'3\n"

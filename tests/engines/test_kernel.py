@@ -42,7 +42,6 @@ def test_interrupt_stops_the_cell_and_its_children_and_keeps_the_variables(kerne
     assert kernel.value("child.wait(30)") == -2
 
 
-@pytest.mark.one_engine("the relay holds the queue")
 def test_queued_cells_run_in_order(kernel):
     kernel.ok("order = []")
     requests = [kernel.client.execute(f"order.append({n})") for n in range(30)]
@@ -51,7 +50,6 @@ def test_queued_cells_run_in_order(kernel):
 
 
 @pytest.mark.parametrize(("stop_on_error", "status", "ran"), [(True, "aborted", False), (False, "ok", True)])
-@pytest.mark.one_engine("the relay holds the queue")
 def test_an_error_aborts_the_queued_cells(kernel, stop_on_error, status, ran):
     kernel.ok("ran = False")
     failing = kernel.client.execute("import time; time.sleep(0.5); 1 / 0", stop_on_error=stop_on_error)
@@ -62,7 +60,6 @@ def test_an_error_aborts_the_queued_cells(kernel, stop_on_error, status, ran):
     assert kernel.value("ran") is ran
 
 
-@pytest.mark.one_engine("the relay checks signatures")
 def test_a_message_with_the_wrong_key_or_a_repeated_one_is_ignored(kernel):
     from jupyter_client.session import Session
 

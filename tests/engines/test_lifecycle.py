@@ -41,7 +41,6 @@ def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
 
 
 @pytest.mark.slow
-@pytest.mark.one_engine("the relay holds the queue")
 def test_cells_queued_behind_a_crash_do_not_run_in_the_next_kernel(engine_world):
     kernel = engine_world.kernel()
     kernel.client.execute("import os, time; time.sleep(0.5); os._exit(1)")
@@ -125,7 +124,6 @@ def test_a_restart_applies_changed_settings(engine_world):
 
 
 @MAIN_ENGINES
-@pytest.mark.one_engine("planning refuses it before any engine is asked")
 def test_a_workspace_that_was_swapped_for_a_link_is_refused_at_restart(engine_world):
     elsewhere = engine_world.root / "elsewhere"
     elsewhere.mkdir()

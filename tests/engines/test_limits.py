@@ -169,7 +169,6 @@ def test_a_writer_that_goes_on_ends_the_box_and_it_can_be_cleaned_up(engine_worl
 
 @pytest.mark.slow
 @MAIN_ENGINES
-@pytest.mark.one_engine("the gateway compares; test_limit_enforcement.py has what each engine reports")
 def test_the_ceiling_can_require_enforcement(engine_world):
     limits = engine_world.json("create", "box")["limits"]
     assert (list(limits), limits["disk"]["enforced"]) == (["memory", "cpus", "processes", "disk"], False)

@@ -44,7 +44,6 @@ def test_it_sees_the_variables_and_says_what_was_blocked(box):
     assert any("net allow" in notice and "blocked.test" in notice for notice in result.notices), result
 
 
-@pytest.mark.one_engine("the gateway counts them")
 def test_many_outputs_are_bounded(box):
     result = box.run_code("for n in range(120): display(n)")
     assert (len(result.outputs), result.notices[0][:10]) == (100, "20 outputs")
@@ -55,7 +54,6 @@ def test_many_outputs_are_bounded(box):
     ("code", "error"),
     [("os._exit(1)", "KernelDied"), ("signal.signal(2, signal.SIG_IGN); time.sleep(600)", "KernelKilled")],
 )
-@pytest.mark.one_engine("the gateway replaces it; test_exit_causes.py has a kernel's end on each engine")
 def test_a_kernel_that_is_lost_is_replaced_and_nothing_is_run_again(box, code, error):
     box.run_code("import os, signal, time; kept = 1")
     assert box.run_code(f"print(1, file=open({error!r}, 'a'), flush=True); {code}", timeout=2).error.name == error
@@ -80,7 +78,6 @@ def test_javascript_has_a_kernel_of_its_own(box):
     assert run("1 + 1").text == "2"
 
 
-@pytest.mark.one_engine("the relay holds the queue")
 def test_it_joins_a_notebook_in_turn_and_leaves_its_outputs_alone(shared_world, box):
     kernel = shared_world.kernel()
     kernel.ok("answer = 41")

@@ -25,7 +25,6 @@ from tests.support.waiting import eventually
 from tests.support.world import has_ended, processes_with
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_forks")]
-ONE_PARSER = pytest.mark.one_engine("one parser reads every engine's stream, and the first case ends a box on each")
 
 
 def test_ten_racing_starters_get_one_gateway(world):
@@ -138,8 +137,8 @@ def copy_of_the_product(world):
     ("frame", "cause"),
     [
         ("b'\\xff' * 64", "unknown kind 255"),
-        pytest.param("struct.pack('>BII', 2, 1, 1 << 31)", "2147483648 bytes", marks=ONE_PARSER),
-        pytest.param("struct.pack('>BII', 1, 1000, 5) + b'shell'", "unknown service 'shell'", marks=ONE_PARSER),
+        ("struct.pack('>BII', 2, 1, 1 << 31)", "2147483648 bytes"),
+        ("struct.pack('>BII', 1, 1000, 5) + b'shell'", "unknown service 'shell'"),
     ],
     ids=["malformed", "oversized", "service"],
 )
