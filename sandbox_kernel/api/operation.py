@@ -99,8 +99,42 @@ class Operation(Generic[RequestT, ReplyT]):
         field = public.get(bad_choice[1]) if bad_choice else None
         if field and field.choices:
             hint = f"Choose from: {', '.join(field.choices)}."
-        message = f"The request for '{self.name}' is wrong: {printable(str(error), 300)}."
+        message = f"The request for '{self.name}' is wrong: {printable(_in_plain_words(str(error)), 300)}."
         return SandboxError("bad_request", message, hint)
+
+
+_TYPE_NAMES = {
+    "str": "text",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "an object",
+}
+_PHRASES = {
+    "Expected ": "must be ",
+    "Object missing required ": "lacks the required ",
+    "Object contains unknown ": "has the unknown ",
+    "Invalid enum value ": "cannot be ",
+}
+
+
+def _in_plain_words(problem: str) -> str:
+    """Reword msgspec's "Expected `int`, got `str` - at `$.limit`" as "`limit` must be a whole number, not text"."""
+    located = re.fullmatch(r"(.*) - at `\$\.([^`]*)`", problem, re.DOTALL)
+    problem, subject = (located[1], f"`{located[2]}`") if located else (problem, "it")
+    if subject.endswith("[...]`"):
+        subject = f"each value of {subject.removesuffix('[...]`')}`"
+    if problem.startswith("Expected "):
+        problem = re.sub(r"`([a-z |]+)`", _name_types, problem).replace(", got ", ", not ")
+    for start, phrase in _PHRASES.items():
+        if problem.startswith(start):
+            return f"{subject} {phrase}{problem.removeprefix(start)}"
+    return problem
+
+
+def _name_types(union: re.Match[str]) -> str:
+    return " or ".join(_TYPE_NAMES.get(name, name) for name in union[1].split(" | "))
 
 
 def too_large() -> SandboxError:

@@ -171,7 +171,7 @@ def test_plain_words_mean_what_they_do_to_a_shell(box):
 
 
 def test_a_job_that_cannot_start_is_an_error_and_a_tilde_is_the_home_folder(box):
-    with pytest.raises(SandboxError, match="nowhere"):
+    with pytest.raises(SandboxError, match=r"cannot enter the folder /\S+/nowhere: No such file"):
         box.bg("true", cwd="nowhere")
     assert [(run.state, run.exit_code) for run in box.history(limit=1)] == [("exited", 125)]
     assert box.exec("pwd", cwd="~/").stdout == "/sandbox/home\n"

@@ -85,7 +85,7 @@ def test_help_lists_what_this_kernel_may_do(inside, outside):
     [
         ("exec --timout 3 ls", "Did you mean '--timeout'?"),
         ("exec", "it needs COMMAND"),
-        ("history --limit many", "Expected `int`"),
+        ("history --limit many", "`limit` must be a whole number, not text"),
         ("env set A", "NAME=VALUE"),
         ("logs 'open", "open quote"),
         ("status extra", "one argument too many"),

@@ -114,7 +114,9 @@ class Processes:
         try:
             child = self._start_preferred(request, env)
         except OSError as error:
-            channel.write_json({"error": str(error), "busy": error.errno == errno.EAGAIN})
+            action = "enter the folder" if error.filename == request["cwd"] else "run"
+            message = f"cannot {action} {error.filename or request['argv'][0]}: {error.strerror}."
+            channel.write_json({"error": message, "busy": error.errno == errno.EAGAIN})
             return
         self._by_id[request["id"]] = child
         finished = threading.Event()
