@@ -101,3 +101,13 @@ async def test_a_kernel_whose_box_is_reset_as_it_starts_is_started_in_the_new_bo
     await rig.call("reset", "one")
     notebook = await starting
     assert (await notebook.run("echo alive")).text == "alive\n"
+
+
+async def test_cells_queued_behind_a_crash_do_not_run_in_the_next_kernel(rig):
+    notebook = await open_notebook(rig)
+    notebook.send("touch before\nsleep 1\ndie")
+    notebook.send("touch queued")
+    await notebook.kernel_call
+    await notebook.restart()
+    await notebook.run("touch after")
+    assert (await notebook.run("ls")).text.split() == ["after", "before"]

@@ -55,3 +55,29 @@ async def test_a_used_up_quota_stops_the_box_and_refuses_every_new_one(rig):
         assert caught.value.reason == "quota_exceeded"
     rig.world.configure('[quota]\ncpu = "200s"')
     assert await rig.run("one", "echo on") == ["on"]
+
+
+async def test_a_lifetime_is_extended_only_within_the_ceiling(rig):
+    rig.world.configure('[ceiling]\nlifetime = "1h"')
+    before = (await rig.create("kept", lifetime="3s")).expires
+    assert round((await rig.call("extend", "kept", by="30m")).expires - before) == 1800
+    for refused in (rig.call("extend", "kept", by="45m"), rig.create("long", lifetime="2h")):
+        with pytest.raises(SandboxError) as caught:
+            await refused
+        assert caught.value.reason == "bad_request"
+        assert caught.value.hint
+    await rig.create("brief", lifetime="3s")
+    await asyncio.sleep(1800)
+    assert [each.name for each in (await rig.call("list")).sandboxes] == ["kept"]
+    await asyncio.sleep(10)
+    assert rig.gateway.sandboxes == {}
+
+
+async def test_only_so_many_run_at_once_even_when_they_race(rig):
+    rig.world.configure("[ceiling]\nsandboxes = 2")
+    rig.engine.faults.extend(["slow"] * 2)
+    results = await asyncio.gather(*(rig.create(f"n{number}") for number in range(4)), return_exceptions=True)
+    assert sorted(getattr(result, "reason", "made") for result in results) == ["made"] * 2 + ["too_many"] * 2
+    await rig.call("destroy", (await rig.call("list")).sandboxes[0].name)
+    await rig.create("next")
+    assert await rig.run("next", "echo room") == ["room"]

@@ -74,3 +74,27 @@ async def test_starts_that_never_pause_do_not_starve_the_pool(rig):
         await rig.create(f"s{number}")
         await asyncio.sleep(0.2)
     assert rig.gateway.pool.hits
+
+
+async def test_warm_boxes_and_kernels_are_capped_across_the_gateway(rig):
+    async def counts():
+        await asyncio.sleep(10)
+        pool = (await rig.call("info")).pool
+        return pool.warm, pool.kernels
+
+    rig.world.set_pool("pool = 2\nspares = 3")
+    rig.world.configure("[profiles.other]\ncpus = 1")
+    notebooks = []
+    for name in ("one", "two"):
+        await rig.create(name, kernel_id=f"kernel-of-{name}")
+        notebooks.append(await rig.notebook(name).start())
+    assert await counts() == (2, 1)
+    older = set(warm_boxes(rig))
+    await rig.create("other", profile="other")
+    await rig.call("destroy", "other")
+    assert await counts() == (2, 0)
+    newer = set(warm_boxes(rig))
+    assert (len(older), len(newer), older & newer) == (2, 2, set())
+    await rig.create("again", profile="other")
+    assert rig.box_of("again") in newer
+    assert [(await notebook.run("echo on")).text for notebook in notebooks] == ["on\n"] * 2

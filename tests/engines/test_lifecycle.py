@@ -40,16 +40,6 @@ def test_a_restart_keeps_the_sandbox_and_what_was_installed(engine_world):
     assert [sandbox["id"] for sandbox in engine_world.sandboxes()] == [before["id"]]
 
 
-@pytest.mark.slow
-def test_cells_queued_behind_a_crash_do_not_run_in_the_next_kernel(engine_world):
-    kernel = engine_world.kernel()
-    kernel.client.execute("import os, time; time.sleep(0.5); os._exit(1)")
-    kernel.client.execute("open('ran', 'w').close()")
-    eventually(lambda: not kernel.manager.is_alive())
-    kernel.restart()
-    assert kernel.value("os.listdir()") == []
-
-
 def test_shutdown_ends_a_detached_child_and_leaves_nothing(engine_world, engine):
     marker = f"600.{secrets.randbelow(10**9)}"
     kernel = engine_world.kernel()

@@ -48,28 +48,6 @@ def test_an_unnamed_one_ends_with_its_block_or_its_process(world):
     assert list(world.state.glob("workspaces/*")) == []
 
 
-def test_a_lifetime_ends_it_unless_it_is_extended_within_the_ceiling(world):
-    world.configure('[ceiling]\nlifetime = "1h"')
-    kept = Sandbox.create("kept", lifetime="3s")
-    before = kept.status().expires
-    assert round(kept.extend("30m").expires - before) == 1800
-    assert refusal(kept.extend, "45m") == refusal(Sandbox.create, "long", lifetime="2h") == "bad_request"
-    Sandbox.create("brief", lifetime="3s")
-    eventually(lambda: names() == ["kept"], 30)
-    assert round(kept.status().expires - before) == 1800
-
-
-def test_only_so_many_run_at_once_even_when_they_race(world):
-    world.configure("[ceiling]\nsandboxes = 2")
-
-    async def race():
-        return await asyncio.gather(*(AsyncSandbox.create(f"n{n}") for n in range(4)), return_exceptions=True)
-
-    assert sorted(getattr(made, "reason", "made") for made in asyncio.run(race())) == ["made"] * 2 + ["too_many"] * 2
-    Sandbox.connect(names()[0]).destroy()
-    assert Sandbox.create("next").exec("echo room").stdout == "room\n"
-
-
 def test_its_own_workspace_lasts_until_it_is_wiped(world):
     box = Sandbox.create("own")
     box.exec("touch a")

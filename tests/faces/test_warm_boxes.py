@@ -162,22 +162,6 @@ def test_a_restart_has_what_was_installed_or_set_since_its_warm_kernel_started(w
 
 
 @slow
-def test_warm_boxes_are_capped_across_the_gateway(world):
-    world.set_pool("pool = 2\nspares = 3")
-    world.configure("[profiles.other]\ncpus = 1")
-    kernels = [world.kernel() for _ in range(2)]
-    eventually(lambda: (pool().warm, pool().kernels) == (2, 1), 60)
-    older = warm_box_ids(world)
-    Sandbox.create(profile="other").destroy()
-    # The counts alone are the same for a moment, as the first of the new kind begins to start.
-    eventually(lambda: warm_box_ids(world).isdisjoint(older) and pool().warm == 2, 60)
-    assert (len(older), len(warm_box_ids(world)), pool().kernels) == (2, 2, 0)
-    with Sandbox.create(profile="other") as box:
-        assert was_warm(box)
-    assert [kernel.value("6 * 7") for kernel in kernels] == [42, 42]
-
-
-@slow
 def test_jupyter_has_one_ready_for_its_first_notebook_and_keeps_the_gateway_up(world):
     world.configure('[gateway]\nidle = "1s"')
     (broken := world.home / ".local/share/jupyter/kernels/broken").mkdir(parents=True)
@@ -286,12 +270,3 @@ def test_a_warm_box_keeps_no_kernel_under_tight_limits_and_hides_no_mount_in_the
     with Sandbox.create(workspace=folder) as box:
         box.exec("touch ~/cache/made")
     assert (folder / "made").exists()
-
-
-@slow
-def test_starts_that_never_pause_do_not_keep_the_pool_empty(world):
-    def start_one():
-        with Sandbox.create() as box:
-            return was_warm(box)
-
-    eventually(start_one, 60)
