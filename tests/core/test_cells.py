@@ -111,3 +111,22 @@ async def test_cells_queued_behind_a_crash_do_not_run_in_the_next_kernel(rig):
     await notebook.restart()
     await notebook.run("touch after")
     assert (await notebook.run("ls")).text.split() == ["after", "before"]
+
+
+async def test_a_cell_that_comes_before_the_clients_subscription_loses_no_output(rig):
+    await rig.create(kernel_id="kernel")
+    notebook = await rig.notebook("one", is_subscribed=False).start()
+    cell = notebook.send("echo early")
+    await asyncio.sleep(0.5)
+    notebook.subscribe()
+    await asyncio.sleep(0.1)
+    assert (cell.status, cell.text) == ("ok", "early\n")
+
+
+async def test_a_client_that_never_subscribes_waits_only_once(rig):
+    await rig.create(kernel_id="kernel")
+    notebook = await rig.notebook("one", is_subscribed=False).start()
+    for seconds in (2.1, 0.1):
+        cell = notebook.send("echo unheard")
+        await asyncio.sleep(seconds)
+        assert cell.status == "ok"

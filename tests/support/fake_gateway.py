@@ -133,8 +133,10 @@ class FakeGateway:
         """Return the fake box that a sandbox has, or had last."""
         return self.gateway.find(sandbox).box.connection.box
 
-    def notebook(self, sandbox):
+    def notebook(self, sandbox, is_subscribed=True):
         self._notebooks.append(Notebook(self, sandbox))
+        if is_subscribed:
+            self._notebooks[-1].subscribe()
         return self._notebooks[-1]
 
     async def _serve(self, connected):
@@ -169,7 +171,10 @@ class Notebook:
         self._cells = {}
         self._shell = self._connect(zmq.DEALER, self._info.shell_port)
         self._iopub = self._connect(zmq.SUB, self._info.iopub_port)
+
+    def subscribe(self):
         self._iopub.subscribe(b"")
+        self._receive(self._iopub)
 
     async def start(self):
         """Start a kernel, and return once it is ready."""

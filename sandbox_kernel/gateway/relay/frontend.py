@@ -34,6 +34,8 @@ _send: Callable[..., object] = zmq.backend.Socket.send
 _ZERO_COPY_BYTES = 1 << 20
 """Frames of at least this size are sent without a copy. For smaller ones, copying is faster."""
 _MAX_SEEN_MESSAGES = 4096
+_SUBSCRIBER_SECONDS = 2
+"""How long the first cell waits for a client to subscribe to outputs. A client need not subscribe at all."""
 
 
 class _AsyncSocket:
@@ -179,6 +181,7 @@ class Frontend:
         self.info = info
         self.listeners = Listeners(info, folder, runtime)
         self._seen: dict[tuple[str, str], None] = {}
+        self._may_run_cells = asyncio.Event()
         try:
             self.signer = Signer(info.key, info.signature_scheme)
         except ValueError:
@@ -195,8 +198,11 @@ class Frontend:
                 message = Message.parse(await self.listeners.sockets[channel].receive(), self.signer)
             except (BadMessage, TooLarge):
                 continue
-            if not (self.info.key and self._is_replay(message)):
-                return message
+            if self.info.key and self._is_replay(message):
+                continue
+            if message.type == "execute_request" and not self._may_run_cells.is_set():
+                await self._wait_for_subscriber()
+            return message
 
     def send(self, channel: str, frames: list[bytes]) -> None:
         self.listeners.sockets[channel].send(frames)
@@ -223,6 +229,19 @@ class Frontend:
             event = (await self.listeners.sockets["iopub"].receive())[0]
             if event[:1] == b"\x01":
                 self.publish("iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:])
+                self._may_run_cells.set()
+
+    async def _wait_for_subscriber(self) -> None:
+        """Wait briefly for the first subscriber, since outputs that are published before it are lost.
+
+        A client that reconnects after a restart renews its subscription only when it next reads iopub, which may be
+        after it has sent a cell.
+        """
+        log.debug("A cell has come before any subscriber to outputs, and waits for one")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SUBSCRIBER_SECONDS):
+                await self._may_run_cells.wait()
+        self._may_run_cells.set()
 
     def _is_replay(self, message: Message) -> bool:
         """Return True if this message has been seen before.
