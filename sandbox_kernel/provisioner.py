@@ -13,7 +13,7 @@ import zmq
 from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
-from .api.kernels import ConnectionInfo
+from .api.kernels import RECONNECT_SECONDS, ConnectionInfo
 from .api.paths import RuntimePaths
 from .client import SandboxedKernel, read_config
 from .client.error_kernel import ErrorKernel
@@ -24,8 +24,6 @@ from .text import printable
 GUARDED = "_sandbox_kernel_guarded"
 """The attribute that the server extension sets on a server whose files it guards."""
 _WAIT_SECONDS = 0.5
-_RECONNECT_SECONDS = 0.3
-"""How long ZeroMQ clients need to reconnect to sockets that changed owner. They miss earlier output."""
 
 
 def new_sockets() -> ConnectionInfo:
@@ -113,7 +111,7 @@ class SandboxProvisioner(KernelProvisionerBase):
             self._pending_notices = []
             self._sockets_owner = self._kernel.status.id if self._kernel.status else None
         if self.connection_info and (sockets_owner is None or sockets_owner != self._sockets_owner):
-            await asyncio.sleep(_RECONNECT_SECONDS)
+            await asyncio.sleep(RECONNECT_SECONDS)
         self._launched = True
         self._is_ending = False
         if is_batch:

@@ -65,6 +65,9 @@ RUN_CODE = Operation(
     "run-code", RunCode, CodeResult, "Run code in a kernel that keeps its variables.", guest=True, text="code"
 )
 
+RECONNECT_SECONDS = 0.3
+"""How long ZeroMQ clients need to reconnect to sockets that changed owner. They miss earlier output."""
+
 
 class ConnectionInfo(Struct, kw_only=True):
     """The sockets that Jupyter connects to. The fields are the keys of a connection file."""
@@ -87,6 +90,8 @@ class RunKernel(Addressed, kw_only=True):
     arguments: list[str] = []
     session_name: str | None = None
     notices: list[Text] = []
+    is_restart: bool = False
+    """True if clients were connected to an earlier kernel at these sockets."""
 
 
 class SignalKernel(Addressed, kw_only=True):

@@ -16,7 +16,7 @@ import zmq
 import zmq.asyncio
 from jupyter_client.session import Session
 
-from ..api.kernels import ConnectionInfo
+from ..api.kernels import RECONNECT_SECONDS, ConnectionInfo
 from ..api.paths import RuntimePaths, try_lock
 from ..errors import SandboxError
 from ..text import printable
@@ -60,6 +60,7 @@ class ErrorKernel:
             await socket.send_multipart(await socket.recv_multipart())
 
     async def _serve(self, channel: str) -> None:
+        await asyncio.sleep(RECONNECT_SECONDS)  # a cell may be waiting, and its error must find the subscribers
         while True:
             frames = await self._sockets[channel].recv_multipart()
             try:

@@ -153,6 +153,7 @@ class SandboxedKernel:
                 arguments=list(arguments),
                 session_name=env.get("JPY_SESSION_NAME"),
                 notices=[*notices, *filter(None, [self._loss_notice])],
+                is_restart=is_restart,
             )
             self._kernel_connection = await Connection.open(owner_connection.path)
             await self._kernel_connection.send(RUN_KERNEL, request)

@@ -123,6 +123,18 @@ async def test_a_cell_that_comes_before_the_clients_subscription_loses_no_output
     assert (cell.status, cell.text) == ("ok", "early\n")
 
 
+async def test_after_a_restart_a_cell_waits_for_more_than_the_first_subscriber(rig):
+    await rig.create(kernel_id="kernel")
+    notebook = await rig.notebook("one", is_subscribed=False).start(is_restart=True)
+    with notebook.watch():
+        await asyncio.sleep(0.01)
+        cell = notebook.send("echo early")
+        await asyncio.sleep(0.2)
+        notebook.subscribe()
+        await asyncio.sleep(0.2)
+    assert (cell.status, cell.text) == ("ok", "early\n")
+
+
 async def test_a_client_that_never_subscribes_waits_only_once(rig):
     await rig.create(kernel_id="kernel")
     notebook = await rig.notebook("one", is_subscribed=False).start()

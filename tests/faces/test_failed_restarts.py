@@ -114,6 +114,15 @@ def test_no_output_is_lost_when_a_restart_moves_to_a_warm_box(world):
         assert kernel.value(WAS_WARM)
 
 
+def test_a_cell_that_is_sent_while_the_server_restarts_into_a_new_sandbox_has_its_output(world):
+    socket = world.server().start_kernel()
+    for _ in range(3):
+        until_warm()
+        Sandbox.connect(socket.id).destroy()
+        socket.until_state("restarting")
+        assert socket.run("print('all there')").endswith("all there")
+
+
 def test_without_a_server_the_restart_raises_and_the_next_one_works(world):
     world.configure(keep=False)
     kernel = world.kernel()

@@ -176,7 +176,7 @@ class Notebook:
         self._iopub.subscribe(b"")
         self._receive(self._iopub)
 
-    async def start(self):
+    async def start(self, is_restart=False):
         """Start a kernel, and return once it is ready."""
         ready = asyncio.Future()
 
@@ -185,7 +185,7 @@ class Notebook:
                 ready.set_result(None)
 
         call = self.kernel_call = asyncio.create_task(
-            self._rig.call("run-kernel", self._sandbox, on_event, sockets=self._info)
+            self._rig.call("run-kernel", self._sandbox, on_event, sockets=self._info, is_restart=is_restart)
         )
         call.add_done_callback(lambda _: call.cancelled() or call.exception())
         try:
@@ -203,7 +203,14 @@ class Notebook:
             await self._rig.call("signal-kernel", self._sandbox, signal=9)
             await asyncio.wait([self.kernel_call])
         await self._rig.call("reconfigure", self._sandbox)
-        await self.start()
+        await self.start(is_restart=True)
+
+    def watch(self):
+        """Return a second subscriber, like the one with which a server follows a kernel's activity."""
+        watcher = zmq.Context.instance().socket(zmq.SUB)
+        watcher.connect(f"inproc://{self._info.ip}:{self._info.iopub_port}")
+        watcher.subscribe(b"")
+        return watcher
 
     def send(self, code):
         """Send a cell without waiting for it."""

@@ -29,7 +29,7 @@ async def run(call: Call, request: RunKernel) -> KernelExit:
     """
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
-    await sandbox.relay.listen(request.sockets, call.gateway.runtime_paths.runtime)
+    await sandbox.relay.listen(request.sockets, call.gateway.runtime_paths.runtime, request.is_restart)
     log.debug("The relay listens for Jupyter, and the notebook's kernel is next")
     sandbox.feature(Lifetime).use_kernel_lifetime(box.plan.settings.profile.kernel_lifetime)
     for notice in request.notices:

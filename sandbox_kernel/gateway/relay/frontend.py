@@ -10,7 +10,7 @@ from typing import Any
 
 import zmq
 
-from ...api.kernels import ConnectionInfo
+from ...api.kernels import RECONNECT_SECONDS, ConnectionInfo
 from ...errors import SandboxError
 from ...outputs import budget
 from .messages import BadMessage, Message, Signer, TooLarge
@@ -177,11 +177,13 @@ def _replace_symlink(path: Path, target: Path) -> None:
 class Frontend:
     """Exchanges messages with Jupyter's clients, as a kernel would."""
 
-    def __init__(self, info: ConnectionInfo, folder: Path, runtime: Path) -> None:
+    def __init__(self, info: ConnectionInfo, folder: Path, runtime: Path, is_restart: bool) -> None:
         self.info = info
         self.listeners = Listeners(info, folder, runtime)
         self._seen: dict[tuple[str, str], None] = {}
         self._may_run_cells = asyncio.Event()
+        self._settle_seconds = RECONNECT_SECONDS if is_restart else 0
+        """How long after the first subscriber the others may come. A server has several, each with its own timer."""
         try:
             self.signer = Signer(info.key, info.signature_scheme)
         except ValueError:
@@ -201,7 +203,7 @@ class Frontend:
             if self.info.key and self._is_replay(message):
                 continue
             if message.type == "execute_request" and not self._may_run_cells.is_set():
-                await self._wait_for_subscriber()
+                await self._wait_for_subscribers()
             return message
 
     def send(self, channel: str, frames: list[bytes]) -> None:
@@ -229,15 +231,15 @@ class Frontend:
             event = (await self.listeners.sockets["iopub"].receive())[0]
             if event[:1] == b"\x01":
                 self.publish("iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:])
-                self._may_run_cells.set()
+                asyncio.get_running_loop().call_later(self._settle_seconds, self._may_run_cells.set)
 
-    async def _wait_for_subscriber(self) -> None:
-        """Wait briefly for the first subscriber, since outputs that are published before it are lost.
+    async def _wait_for_subscribers(self) -> None:
+        """Wait briefly for clients to subscribe, since outputs that are published before that are lost.
 
         A client that reconnects after a restart renews its subscription only when it next reads iopub, which may be
         after it has sent a cell.
         """
-        log.debug("A cell has come before any subscriber to outputs, and waits for one")
+        log.debug("The first cell waits for clients to subscribe to outputs")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SUBSCRIBER_SECONDS):
                 await self._may_run_cells.wait()

@@ -79,12 +79,12 @@ class Relay:
         """The cell that is running, if any."""
         return self._cells.execution
 
-    async def listen(self, info: ConnectionInfo, runtime: Path) -> None:
+    async def listen(self, info: ConnectionInfo, runtime: Path, is_restart: bool) -> None:
         """Bind Jupyter's sockets, unless they are bound. Raise SandboxError if the sandbox has another kernel."""
         if self.kernel or (self._frontend and self._frontend.info != info):
             raise SandboxError("kernel_running", "This sandbox has a kernel already.", "Create another sandbox.")
         if self._frontend is None:
-            frontend = Frontend(info, self._folder, runtime)
+            frontend = Frontend(info, self._folder, runtime, is_restart)
             try:
                 await frontend.listeners.bind()
             except BaseException:
