@@ -34,6 +34,8 @@ _PADDING = "-" * 16384
 _CMDLINE_FIELD = 48
 _ENVIRON_FIELD = 50
 """The fields of /proc/PID/stat that hold the start of these memory areas. The next field holds the end."""
+SERVER_VARIABLES = {"PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
+"""Jupyter's SIGTERM handler logs before it stops the server. That raises if it interrupts a buffered write."""
 
 
 class _Program(NamedTuple):
@@ -48,7 +50,7 @@ def _programs():
     kept = {name: os.environ[name] for name in ("LANG", "LD_LIBRARY_PATH") if name in os.environ}
     python = [sys.executable, "-P", "-m"]
     of_gateway = {**kept, "LANG": "C.UTF-8", "PYTHONNOUSERSITE": "1"}
-    of_server = {**kept, "PYTHONFAULTHANDLER": "1"}
+    of_server = {**kept, **SERVER_VARIABLES}
     return {
         "cli": _Program([CLI], "sandbox_kernel.cli", kept),
         "gateway": _Program([*python, "sandbox_kernel.gateway"], "sandbox_kernel.gateway.daemon", of_gateway),

@@ -82,7 +82,7 @@ class Server(Client):
             self.process = forks.popen(
                 [python, "-P", "-m", app, *options, *arguments],
                 cwd=root or world.workspace,
-                env={**world.env, "JUPYTER_TOKEN": self.token, "PYTHONFAULTHANDLER": "1"},
+                env={**world.env, "JUPYTER_TOKEN": self.token, **forks.SERVER_VARIABLES},
                 stdin=nothing,
                 stdout=log,
                 stderr=log,
