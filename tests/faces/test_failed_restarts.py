@@ -114,6 +114,17 @@ def test_no_output_is_lost_when_a_restart_moves_to_a_warm_box(world):
         assert kernel.value(WAS_WARM)
 
 
+def test_a_shutdown_request_from_before_a_restart_does_not_end_the_new_kernel(world):
+    kernel = world.kernel()
+    late = kernel.client.session.msg("shutdown_request", {"restart": True})
+    kernel.restart()
+    kernel.client.control_channel.send(late)
+    assert kernel.control("kernel_info_request", {})["status"] == "ok"
+    assert kernel.value("6 * 7") == 42
+    assert kernel.control("shutdown_request", {"restart": False})["status"] == "ok"
+    eventually(lambda: not kernel.manager.is_alive())
+
+
 def test_a_cell_that_is_sent_while_the_server_restarts_into_a_new_sandbox_has_its_output(world):
     socket = world.server().start_kernel()
     for _ in range(3):

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -177,13 +178,12 @@ def _replace_symlink(path: Path, target: Path) -> None:
 class Frontend:
     """Exchanges messages with Jupyter's clients, as a kernel would."""
 
-    def __init__(self, info: ConnectionInfo, folder: Path, runtime: Path, is_restart: bool) -> None:
+    def __init__(self, info: ConnectionInfo, folder: Path, runtime: Path) -> None:
         self.info = info
         self.listeners = Listeners(info, folder, runtime)
         self._seen: dict[tuple[str, str], None] = {}
         self._may_run_cells = asyncio.Event()
-        self._settle_seconds = RECONNECT_SECONDS if is_restart else 0
-        """How long after the first subscriber the others may come. A server has several, each with its own timer."""
+        self._restarted_at: datetime | None = None
         try:
             self.signer = Signer(info.key, info.signature_scheme)
         except ValueError:
@@ -193,14 +193,21 @@ class Frontend:
                 "Use hmac-sha256.",
             ) from None
 
+    def note_restart(self) -> None:
+        """Expect clients of an earlier kernel, which may have to reconnect and may still have messages for it."""
+        self._restarted_at = datetime.now(UTC)
+
     async def receive(self, channel: str) -> Message:
-        """Return the next valid request on a channel. Malformed, forged and repeated ones are dropped."""
+        """Return the next valid request on a channel. Malformed, forged, repeated and outdated ones are dropped."""
         while True:
             try:
                 message = Message.parse(await self.listeners.sockets[channel].receive(), self.signer)
             except (BadMessage, TooLarge):
                 continue
             if self.info.key and self._is_replay(message):
+                continue
+            if message.type == "shutdown_request" and self._predates_restart(message):
+                log.debug("Dropping a shutdown request that was meant for the previous kernel")
                 continue
             if message.type == "execute_request" and not self._may_run_cells.is_set():
                 await self._wait_for_subscribers()
@@ -231,7 +238,9 @@ class Frontend:
             event = (await self.listeners.sockets["iopub"].receive())[0]
             if event[:1] == b"\x01":
                 self.publish("iopub_welcome", {"subscription": event[1:].decode(errors="replace")}, {}, event[1:])
-                asyncio.get_running_loop().call_later(self._settle_seconds, self._may_run_cells.set)
+                # A server has several subscribers, and each reconnects on its own timer.
+                delay = RECONNECT_SECONDS if self._restarted_at else 0
+                asyncio.get_running_loop().call_later(delay, self._may_run_cells.set)
 
     async def _wait_for_subscribers(self) -> None:
         """Wait briefly for clients to subscribe, since outputs that are published before that are lost.
@@ -244,6 +253,15 @@ class Frontend:
             async with asyncio.timeout(_SUBSCRIBER_SECONDS):
                 await self._may_run_cells.wait()
         self._may_run_cells.set()
+
+    def _predates_restart(self, message: Message) -> bool:
+        """Return True if a message was made before the last restart. ZeroMQ keeps one until it can deliver it."""
+        if self._restarted_at is None:
+            return False
+        try:
+            return datetime.fromisoformat(message.header["date"]) < self._restarted_at
+        except (KeyError, TypeError, ValueError):  # no date, or one without a time zone
+            return False
 
     def _is_replay(self, message: Message) -> bool:
         """Return True if this message has been seen before.

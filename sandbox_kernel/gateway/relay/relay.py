@@ -84,7 +84,7 @@ class Relay:
         if self.kernel or (self._frontend and self._frontend.info != info):
             raise SandboxError("kernel_running", "This sandbox has a kernel already.", "Create another sandbox.")
         if self._frontend is None:
-            frontend = Frontend(info, self._folder, runtime, is_restart)
+            frontend = Frontend(info, self._folder, runtime)
             try:
                 await frontend.listeners.bind()
             except BaseException:
@@ -100,6 +100,8 @@ class Relay:
                 self.output_gate.send_waiting_outputs(),
             ):
                 self._tasks.spawn(work)
+        if is_restart:
+            self._frontend.note_restart()
         self._frontend.listeners.create_symlinks()
 
     async def stop_listening(self) -> None:
