@@ -66,7 +66,7 @@ RUN_CODE = Operation(
 )
 
 RECONNECT_SECONDS = 0.3
-"""How long ZeroMQ clients need to reconnect to sockets that changed owner. They miss earlier output."""
+"""How long ZeroMQ clients need to reconnect after a restart has bound new sockets. They miss earlier output."""
 
 
 class ConnectionInfo(Struct, kw_only=True):

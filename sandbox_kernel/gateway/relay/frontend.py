@@ -198,7 +198,10 @@ class Frontend:
         self._restarted_at = datetime.now(UTC)
 
     async def receive(self, channel: str) -> Message:
-        """Return the next valid request on a channel. Malformed, forged, repeated and outdated ones are dropped."""
+        """Return the next valid request on a channel. Malformed, forged, repeated and outdated ones are dropped.
+
+        The first cell is returned only once clients have had time to subscribe to its outputs.
+        """
         while True:
             try:
                 message = Message.parse(await self.listeners.sockets[channel].receive(), self.signer)
