@@ -27,6 +27,8 @@ class MoveTracker:
         self._state = paths.state
         self._known_folders = known_folders(paths)
         self._update_session = server.session_manager.update_session
+        self._telling = asyncio.Lock()
+        """Makes a session's update wait until the sandboxes know of an earlier rename. Jupyter awaits no event."""
 
     def install(self) -> None:
         self._server.session_manager.update_session = self._update
@@ -42,8 +44,10 @@ class MoveTracker:
         if provisioner and changes.get("path") and "kernel_id" not in changes:
             old = os.path.abspath(kernels.cwd_for_path(before["path"]))
             new = os.path.abspath(kernels.cwd_for_path(changes["path"]))
-            if provisioner.folder != new and (provisioner.folder == old or not os.path.isdir(provisioner.folder or "")):
-                await provisioner.move_to(new)
+            async with self._telling:
+                folder = provisioner.folder or ""
+                if folder != new and (folder == old or not os.path.isdir(folder)):
+                    await provisioner.move_to(new)
 
     async def _on_contents_event(self, logger: Any, schema_id: str, data: dict[str, Any]) -> None:
         if data["action"] != "rename":
@@ -53,9 +57,10 @@ class MoveTracker:
         new = os.path.abspath(os.path.join(root, data["path"].strip("/")))
         move = FolderMove(old, new)
         if os.path.isdir(new) and not os.path.islink(new) and self._state.exists():
-            for provisioner in self._provisioners().values():
-                if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:
-                    await provisioner.move_to(folder)
+            async with self._telling:
+                for provisioner in self._provisioners().values():
+                    if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:
+                        await provisioner.move_to(folder)
             # Record the move now: a folder that went to another disk cannot be recognised later.
             # A damaged store is reported elsewhere.
             with contextlib.suppress(SandboxError):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -179,6 +180,27 @@ def test_jupyters_renames_and_moves_are_followed(world):
     said = notebook.run(look)
     assert said.split()[-3:] == ["other", str(world.workspace / "other"), "0"] and "stay with" in said
     assert server.start_kernel("b/second.ipynb").run(look).split()[-1] == "1"
+
+
+def test_a_notebooks_move_is_answered_only_once_its_sandbox_knows(world):
+    (world.workspace / "a").mkdir()
+    server = world.server()
+    notebook = server.start_kernel("a/notebook.ipynb")
+    [session] = server.request("GET", "api/sessions").json()
+    [gateway] = world.gateways()
+    with ThreadPoolExecutor() as threads:
+        gateway.suspend()
+        try:
+            assert server.request("PATCH", "api/contents/a", {"path": "b"}).ok
+            move = threads.submit(
+                server.request, "PATCH", f"api/sessions/{session['id']}", {"path": "b/notebook.ipynb"}
+            )
+            assert not wait([move], timeout=0.5).done
+        finally:
+            gateway.resume()
+        assert move.result().ok
+    (world.workspace / "a").mkdir()
+    assert notebook.run("!pwd").split()[-1] == str(world.workspace / "b")
 
 
 def test_a_share_that_would_hide_pending_changes_is_refused(world):
