@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -161,8 +162,9 @@ def _check_status(done, status):
 def assert_no_traceback(runtime_folder):
     """Fail if a gateway has logged an exception."""
     for path, text in logs.read(runtime_folder, GATEWAY_LOGS).items():
-        start = text.find("Traceback")
-        assert start < 0, f"{path}:\n{text[max(start - 500, 0) : start + 8000]}"
+        records = re.split(r"\n(?=\d{4}-\d\d-\d\d )", text)
+        if failed := [record for record in records if "Traceback" in record]:
+            raise AssertionError(f"{path}:\n{failed[0]}")
 
 
 def has_ended(process):
