@@ -62,6 +62,15 @@ async def run_until(work: Awaitable[T], interruption: Awaitable[object]) -> T:
     return working.result()
 
 
+async def wait_at_most(seconds: float | None, work: Awaitable[object]) -> bool:
+    """Wait for `work`, and cancel it after so many seconds. Return True if it finished in time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await work
+            return True
+    return False
+
+
 async def wait_any(*events: asyncio.Event) -> None:
     """Wait until one of the events is set."""
     waits = [asyncio.create_task(event.wait()) for event in events]

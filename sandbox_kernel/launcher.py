@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from .aio import wait_at_most
 from .api.kernels import ConnectionInfo
 from .client import SandboxedKernel, read_config
 from .errors import SandboxError, unsupported_system
@@ -57,12 +58,9 @@ async def _run(connection_file: str, kernelspec: str | None, arguments: list[str
             # A client that sets this variable expects its kernels to end when it does.
             if "JPY_PARENT_PID" in os.environ and os.getppid() != parent:
                 return 1
-            try:
-                await asyncio.wait_for(interrupted.wait(), 0.1)
-            except TimeoutError:
-                continue
-            interrupted.clear()
-            await kernel.signal(signal.SIGINT)
+            if await wait_at_most(0.1, interrupted.wait()):
+                interrupted.clear()
+                await kernel.signal(signal.SIGINT)
     finally:
         await kernel.close()
     return code if code >= 0 else 128 - code

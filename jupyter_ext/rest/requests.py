@@ -4,7 +4,6 @@ The operation itself then checks the fields.
 """
 
 import asyncio
-import contextlib
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 from tornado.httputil import HTTPHeaders
 
+from sandbox_kernel.aio import wait_at_most
 from sandbox_kernel.api import messages as m
 from sandbox_kernel.api.lifecycle import UNTIL_DISCONNECT
 from sandbox_kernel.api.operation import MAX_REQUEST_BYTES, FieldInfo, fields, too_large
@@ -78,8 +78,7 @@ class RequestBody:
         Closing while the client still sends would reset the connection, and the client might never see the response.
         """
         self.discard()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.arrived.wait(), _LINGER_SECONDS)
+        await wait_at_most(_LINGER_SECONDS, self.arrived.wait())
 
 
 def read_fields(

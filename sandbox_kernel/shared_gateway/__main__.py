@@ -10,7 +10,7 @@ import ssl
 import sys
 from pathlib import Path
 
-from ..aio import TaskSet
+from ..aio import TaskSet, wait_at_most
 from ..api.paths import try_lock
 from ..engines import default_engines
 from ..engines.poller import file_stamp
@@ -106,8 +106,7 @@ async def _serve(service: Service, certificate: Certificate) -> None:
         for hosted in boxes:
             hosted.end("the shared gateway was stopped")
         await asyncio.gather(*(hosted.gone.wait() for hosted in boxes))
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(tasks.finish(), 5)
+    await wait_at_most(5, tasks.finish())
     await service.flush()
     await asyncio.to_thread(service.engines.finish)
     # Exit at once: a thread stuck in a lookup or a pull would keep the process alive.

@@ -106,7 +106,8 @@ async def release(call: ServiceCall, request: s.VolumesRequest) -> s.KeptVolumes
     for hosted in call.service.boxes_of(lease.user):
         if hosted.lease is lease:
             hosted.end("its sandbox has ended")
-            await asyncio.wait_for(hosted.gone.wait(), _STOP_TIMEOUT)
+            async with asyncio.timeout(_STOP_TIMEOUT):
+                await hosted.gone.wait()
     if lease.volumes.intersection(request.volumes):
         hours = call.service.options.keep_volumes / 3600
         how = f"an administrator can fetch it within {hours:.3g}h"

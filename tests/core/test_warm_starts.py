@@ -1,8 +1,12 @@
 """The pool's decisions: when a warm box is made, used and given up."""
 
 import asyncio
+import itertools
 
 import pytest
+
+from sandbox_kernel.gateway.pool.budget import WarmBudget
+from sandbox_kernel.gateway.pool.pool import Pool
 
 
 def warm_boxes(rig):
@@ -98,3 +102,21 @@ async def test_warm_boxes_and_kernels_are_capped_across_the_gateway(rig):
     await rig.create("again", profile="other")
     assert rig.box_of("again") in newer
     assert [(await notebook.run("echo on")).text for notebook in notebooks] == ["on\n"] * 2
+
+
+async def test_the_pool_closes_at_any_point_of_a_refill(rig):
+    gateway = rig.gateway
+    await rig.create()
+    request = gateway.find("one").planner.request
+    await gateway.pool.close()
+    for turns in itertools.count():
+        pool = Pool(gateway.pool._factory, WarmBudget())
+        with pool.holding(request):
+            await rig.loop.after_turns(turns)
+        was_full = (await pool.describe()).warm
+        async with asyncio.timeout(100):
+            await pool.close()
+        assert warm_boxes(rig) == []
+        if was_full:
+            break
+    assert turns > 20

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from ...aio import Interrupted, run_until, wait_any
+from ...aio import Interrupted, run_until, wait_any, wait_at_most
 from ...errors import SandboxError
 from ...outputs.bundles import as_dict
 from ...planning import KernelCommand, Plan, python_kernel
@@ -170,10 +170,8 @@ async def _wait_or_interrupt(
             while not (result.is_over.is_set() or kernel.gone.is_set()):
                 interrupt = Message.make("interrupt_request", {}, {})
                 await (kernel.signal(signal.SIGINT) if by_signal else kernel.send("control", interrupt))
-                with contextlib.suppress(
-                    TimeoutError
-                ):  # repeat it, since an interrupt before the code begins is ignored
-                    await asyncio.wait_for(wait_any(result.is_over, kernel.gone), 1)
+                # It is repeated, since an interrupt before the code begins is ignored.
+                await wait_at_most(1, wait_any(result.is_over, kernel.gone))
             if result.is_exiting:  # the kernel may still be flushing its files
                 await kernel.gone.wait()
     if result.is_exiting:

@@ -1,12 +1,12 @@
 """The guest's requests for network access, and the connections that wait for an answer."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ...aio import wait_at_most
 from ...errors import SandboxError
 from ...policy.hosts import Endpoint
 from ...policy.rules import Rule, RuleEntry
@@ -73,8 +73,7 @@ class AccessRequests:
         """Wait for the answer. Return True if it was granted once. A lasting grant shows in the policy instead."""
         request.held += 1
         try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(request.answered.wait(), seconds)
+            await wait_at_most(seconds, request.answered.wait())
         finally:
             request.held -= 1
         return request.is_granted_once

@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
-from ...aio import Interrupted, run_until
+from ...aio import Interrupted, run_until, wait_at_most
 from ...egress.dialer import Blocked, Dialer, DialResult, Unreachable
 from ...egress.gate import MAX_CONNECTIONS
 from ...engines.base import RemoteBox
@@ -56,8 +56,7 @@ class _EgressChannel:
         self.is_half_closed = True
         self.last_active = time.monotonic()
         while not self.evicted.is_set() and (left := self.last_active + QUIET_SECONDS - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.evicted.wait(), left)
+            await wait_at_most(left, self.evicted.wait())
 
 
 class EgressChannels:

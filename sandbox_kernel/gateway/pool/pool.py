@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...aio import TaskSet, to_thread_uncancellable
+from ...aio import TaskSet, to_thread_uncancellable, wait_at_most
 from ...api.lifecycle import CreateSandbox
 from ...api.telemetry import PoolInfo
 from ...errors import SandboxError
@@ -151,13 +151,12 @@ class Pool:
         demand.is_met = False
         self._wanted.set()
         if not self._tasks:
-            self._tasks.spawn(self._refill_forever())
+            self._tasks.spawn(self._refill_until_closed())
 
-    async def _refill_forever(self) -> None:
-        while True:
+    async def _refill_until_closed(self) -> None:
+        while not self._is_closed:  # an error in cleaning up can take the place of the cancellation
             logs.current_sandbox.set(logs.NO_SANDBOX)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), _CHECK_INTERVAL if self._demands else None)
+            await wait_at_most(_CHECK_INTERVAL if self._demands else None, self._wanted.wait())
             latest = time.monotonic() + _MAX_DELAY
             while (wait := min(self._not_before, latest) - time.monotonic()) > 0:
                 await asyncio.sleep(min(wait, _DELAY_AFTER_HIT))

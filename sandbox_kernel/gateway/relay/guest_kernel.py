@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 
+from ...aio import wait_at_most
 from ...outputs import budget
 from ...planning import Plan
 from ...text import format_size
@@ -105,8 +106,7 @@ class GuestKernel:
             self._has_received["shell"].clear()
             await self.send("shell", Message.make("kernel_info_request", {}, {}))
             await self._has_received["shell"].wait()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_received["iopub"].wait(), 0.1)
+            await wait_at_most(0.1, self._has_received["iopub"].wait())
         if self._process:
             await self._process.mark_kernel_ready()
         log.debug("The kernel at %s is ready", self._prefix)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from ... import planning
+from ...aio import wait_at_most
 from ...api import messages as m
 from ...api import telemetry as i
 from ...api.telemetry import HealthWarning, Stats
@@ -191,8 +192,7 @@ async def _read_events(
         if (is_last and not is_behind) or (deadline is not None and time.monotonic() >= deadline):
             return i.Events([], page.cursor)
         if not is_behind:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(written.wait(), _POLL_SECONDS)
+            await wait_at_most(_POLL_SECONDS, written.wait())
         if as_items or not limit:
             limit = i.MAX_PAGE
         after = page.cursor

@@ -203,8 +203,13 @@ class GuestSyncClient:
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on the event loop. Never raise OSError, which callers take for the failure of one file."""
+
+        async def limited() -> T:
+            async with asyncio.timeout(GUEST_TIMEOUT):
+                return await work
+
         try:
-            return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, GUEST_TIMEOUT), self._loop).result()
+            return asyncio.run_coroutine_threadsafe(limited(), self._loop).result()
         except OSError:
             raise _no_answer_error() from None
 
