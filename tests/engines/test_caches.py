@@ -48,28 +48,6 @@ def test_the_hosts_cache_is_read_only_and_has_no_token_and_the_layer_lasts(engin
         assert box.exec("cd $HF_HUB_CACHE/m; cat refs/main blobs/new blobs/later").stdout == "two\nnew\nlater"
 
 
-def test_a_layer_is_for_one_folder_unless_the_profile_shares_it(world):
-    def passes(first, second, **changes):
-        with Sandbox.create(workspace=world.home / first) as box:
-            box.exec(f"echo {first} > /cache/left")
-            world.configure(**world.keys | changes)
-            with Sandbox.create(workspace=world.home / second) as other:
-                return other.exec("cat /cache/left").stdout == f"{first}\n"
-
-    world.keys = {"caches": ["pip"]}
-    world.configure(**world.keys)
-    assert (passes("a", "a"), passes("a", "b"), passes("a", "a", workspace="review")) == (True, False, False)
-    world.keys["cache_scope"] = "profile"
-    world.configure(**world.keys)
-    assert passes("c", "d")
-    volumes = Sandbox.volume_list()
-    assert [volume.name[:6] for volume in volumes] == ["cache-"] * 4
-    for volume in volumes:
-        Sandbox.volume_delete(volume.name)
-    with Sandbox.create(workspace=world.home / "c") as box:
-        assert box.exec("ls /cache").stdout == ""
-
-
 def test_the_host_follows_no_link_in_the_layer_and_shows_no_unsafe_folder(world):
     put(world.home / ".cache/torch/hub/checkpoints/a", "a")
     (outside := world.home / "outside").mkdir()

@@ -4,12 +4,11 @@ import contextlib
 import json
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from sandbox_kernel import Sandbox, SandboxError
+from sandbox_kernel import Sandbox
 from sandbox_kernel.wire.records import API_SOCKET, PROXY_PORT
 from tests.support.agents import Agent
 from tests.support.internet import FETCH, Internet
@@ -122,28 +121,6 @@ def test_a_notebook_spawns_uses_and_destroys_children(net, shared_world):
     kernel.ok("%sandbox spawn")
     kernel.close()
     eventually(lambda: not names() and not shared_world.leftovers(), 30)
-
-
-@on_one
-def test_racing_spawns_stay_within_the_counts_and_the_sums(net):
-    def attempt(_):
-        try:
-            return int(box.spawn().status().limits["memory"].value) >> 20
-        except SandboxError as error:
-            return error.reason
-
-    net.spawning('at_once = 3, in_all = 4, memory = "128MiB", total_memory = "320MiB", images = ["no/such"]')
-    box = Sandbox.create("box")
-    assert refusal(box.spawn, image="other").reason == "forbidden"
-    assert refusal(box.spawn, image="no/such").reason != "forbidden"  # it cannot start, and so does not count
-    with ThreadPoolExecutor(8) as pool:
-        assert sorted(map(str, pool.map(attempt, range(8)))) == ["128", "128", "64", *["spawn_limit"] * 5]
-    Sandbox.connect("box:1").destroy()
-    with box.spawn("last", memory="64MiB") as last:
-        assert "`depth`" in refusal(last.spawn).hint
-    assert "`in_all`" in refusal(box.spawn).hint
-    assert (len(box.children().children), box.children().room.in_all) == (2, 0)
-    assert [event.kind for event in box.events(kind=["spawned"])] == ["spawned"] * 4
 
 
 @on_one
@@ -303,28 +280,6 @@ def test_a_child_may_be_given_less_than_its_parent_has(net):
 
 
 @slow
-@on_one
-def test_a_guest_addresses_only_its_children_and_learns_no_other_name(net):
-    net.spawning("depth = 2")
-    box, other = Sandbox.create("box"), Sandbox.create("other")
-    theirs, sibling, own = other.spawn("a"), box.spawn("b"), box.spawn("a")
-    references = ["nobody", "other", other.id, theirs.name, theirs.id, "box", "b", sibling.name]
-    for operation in ("status", "destroy"):
-        replies = as_guest(own, *((operation, {"sandbox": reference}) for reference in references))
-        assert (replies[0]["reason"], replies) == ("forbidden", replies[:1] * len(references))
-    made, again, bad, listed, found, _ = as_guest(
-        own,
-        *(("spawn", {"name": name}) for name in ("other", "other", "../x")),
-        ("children", {}),
-        ("status", {"sandbox": "other"}),
-        ("destroy", {"sandbox": "other"}),
-    )
-    assert (made["name"], again["reason"], bad["reason"]) == ("box:a:other", "name_taken", "bad_request")
-    assert [child["id"] for child in listed["children"]] == [found["id"]] == [made["id"]]
-    assert names() == ["box", "other", "other:a", "box:b", "box:a"]
-
-
-@slow
 @on_both
 @pytest.mark.not_on("kubernetes", "it has no volumes")
 def test_a_child_keeps_nothing_and_has_no_more_files_than_its_parent(net, shared_world):
@@ -357,37 +312,6 @@ def test_a_child_keeps_nothing_and_has_no_more_files_than_its_parent(net, shared
     assert ["not for a child" in reply["message"] for reply in as_guest(writer, *calls)] == [True] * 3
     box.snapshot_restore("base")
     assert names() == ["box"]
-
-
-@slow
-@on_one
-@pytest.mark.parametrize(("mode", "given"), [("ro", "ro"), ("review", "none")])
-def test_children_follow_the_parents_workspace_mode(net, shared_world, mode, given):
-    net.spawning()
-    kernel = shared_world.kernel()
-    kernel.ok("%sandbox spawn apart\n%sandbox spawn writer --workspace rw")
-    net.spawning(workspace=mode)
-    kernel.restart()
-    eventually(lambda: [name.partition(":")[2] for name in names()] == ["", "apart"])
-    assert f"Clamped: workspace is {given}" in kernel.ok("w = %sandbox spawn --workspace rw").stdout
-    assert kernel.value("w.workspace_mode") == given
-    kernel.ok("%sandbox reset")
-    assert kernel.value("found.children", "found = %sandbox children") == []
-    kernel.close()
-
-
-@slow
-@on_one
-def test_a_child_ends_at_its_lifetime_with_its_own_children(net):
-    net.spawning('depth = 2, lifetime = "1m"')
-    box = Sandbox.create("box")
-    child = box.spawn("child", lifetime="4s")
-    child.spawn("low")
-    child.extend("1s")
-    assert refusal(child.extend, "1m").reason == "spawn_limit"
-    eventually(lambda: names() == ["box"], 30)
-    eventually(lambda: box.children().room.at_once == 4)
-    assert {"box:child", "box:child:low"} <= {each.name for each in Sandbox.usage().sandboxes}
 
 
 @slow

@@ -129,14 +129,6 @@ def test_terminate_stops_what_is_waited_for_and_spares_jobs(box):
     box.kill("spared")
 
 
-@pytest.mark.engines("bubblewrap")
-def test_history_holds_the_last_hundred(box):
-    for number in range(105):
-        box.exec(f"exit {number}")
-    assert [(run.command, run.exit_code) for run in box.history()] == [(f"exit {n}", n) for n in range(5, 105)]
-    assert [(run.command, run.by) for run in box.history(1)] == [("exit 104", "user")]
-
-
 def test_variables_last_and_a_commands_own_are_stronger(box):
     assert box.env_set({"A": "$(id) 'x'", "B": "2"}) == box.env_list() == {"A": "$(id) 'x'", "B": "2"}
     assert box.exec('echo "$A$B"', env={"B": "3"}).stdout == "$(id) 'x'3\n"

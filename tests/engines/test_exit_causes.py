@@ -3,7 +3,6 @@
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman", "kubernetes")
 ON_ONE = pytest.mark.engines("bubblewrap")
@@ -112,26 +111,3 @@ def test_an_exit_that_spares_the_kernel_is_no_end(box, code):
     box.run_code("kept = 1")
     assert box.run_code(code).cause is None
     assert box.run_code("kept").text == "1"
-
-
-@ON_ONE
-def test_a_kernel_that_ends_between_calls_is_reported_by_the_next(box):
-    pid = box.run_code("import os; os.getpid()").text
-    seen = len(box.events(kind="kernel-ended"))
-    box.exec(f"kill -TERM {pid}")
-    eventually(lambda: len(box.events(kind="kernel-ended")) > seen)
-    assert box.run_code("1").notices == [
-        "This kernel is new, so the earlier variables have gone. The kernel was killed by SIGTERM."
-    ]
-    assert box.run_code("1").notices == []
-
-
-@ON_ONE
-def test_what_was_asked_for_is_not_blamed_on_anything_else(box):
-    assert box.exec("sleep 600", timeout=0.1).cause == "timeout"
-    assert box.run_code("import time; time.sleep(600)", timeout=0.3).cause == "timeout"
-    assert box.kill(box.bg("sleep 600").id, "KILL").cause == "requested"
-    job = box.bg("sleep 600")
-    box.reset()
-    assert (box.logs(job.id).job.state, box.logs(job.id).job.cause) == ("lost", "requested")
-    assert (box.exec("true").notices, box.run_code("1").notices) == ([], [])

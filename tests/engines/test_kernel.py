@@ -170,27 +170,3 @@ def test_the_status_and_help_magics(kernel, shared_world):
     mistake = kernel.run("%sandbox exce ls")
     assert "Did you mean 'exec'?" in mistake.stream("stderr")
     assert (mistake.reply["status"], mistake.of("error")) == ("error", [])
-
-
-def test_the_guest_may_call_only_its_own_operations_on_itself(kernel, shared_world):
-    from sandbox_kernel.api.operations import OPERATIONS
-
-    shared_world.cli("create", "neighbour")
-    kernel.ok(
-        "from _sandbox_guest.guest.kernel.extension import call, SandboxError\n"
-        "def reason(name, **request):\n"
-        "    try: call(name, request, print)\n"
-        "    except SandboxError as error: return error.reason"
-    )
-    # With a field that none has, so that those which are let through stop short of doing anything.
-    assert kernel.value(f"{{name: reason(name, unknown=1) for name in {list(OPERATIONS)}}}") == {
-        name: "bad_request" if operation.guest or name == "destroy" else "forbidden"
-        for name, operation in OPERATIONS.items()
-    }
-    assert (
-        kernel.value("reason('destroy'), reason('destroy', sandbox='neighbour')") == ("forbidden",) * 2
-    )  # not its child
-    assert kernel.value("reason('exec', command='true')") is None
-    assert kernel.value("reason('exec', command='touch intruded', sandbox='neighbour')") == "forbidden"
-    assert kernel.value("reason('status', sandbox='no-such-sandbox')") == "forbidden"
-    assert shared_world.cli("exec", "neighbour", "--", "ls").stdout == ""

@@ -173,13 +173,12 @@ def test_the_ceiling_can_require_enforcement(engine_world):
     limits = engine_world.json("create", "box")["limits"]
     assert (list(limits), limits["disk"]["enforced"]) == (["memory", "cpus", "processes", "disk"], False)
     engine_world.cli("destroy", "box")
-    for name, limit in limits.items():
-        engine_world.configure(f'[ceiling]\nrequire_enforced = ["{name}"]')
-        if limit["enforced"]:
-            engine_world.guest("true")
-        else:
-            with pytest.raises(SandboxError, match=f"requires {name} to be enforced"):
-                engine_world.kernel()
+    enforced = [name for name, limit in limits.items() if limit["enforced"]]
+    engine_world.configure(f"[ceiling]\nrequire_enforced = {enforced}")
+    engine_world.guest("true")
+    engine_world.configure(f"[ceiling]\nrequire_enforced = {list(limits)}")
+    with pytest.raises(SandboxError, match=f"requires {' and '.join(sorted(limits.keys() - enforced))} to be enforced"):
+        engine_world.kernel()
     assert engine_world.leftovers() == []
 
 

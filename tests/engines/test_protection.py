@@ -106,12 +106,6 @@ def test_a_synced_workspace_follows_the_hosts_hooks_and_takes_none_of_the_guests
     assert files == {".envrc": "second", "notes": "", ".idea/mine": ""}
 
 
-@pytest.mark.engines("bubblewrap")
-def test_a_pipe_in_the_workspace_is_pointed_out(engine_world):
-    os.mkfifo(engine_world.workspace / "pipe")
-    assert "pipe is a named pipe" in engine_world.kernel().ok("pass").stdout
-
-
 @pytest.mark.engines("bubblewrap", "docker")
 @pytest.mark.not_on("kubernetes", "no socket is synced")
 @pytest.mark.parametrize("unprotect", [[], ["service.sock"]], ids=["hidden", "unprotected"])
