@@ -1,6 +1,8 @@
 """A notebook works as it does without the sandbox, on every engine."""
 
 import itertools
+import os
+import time
 
 import pytest
 
@@ -9,7 +11,10 @@ RECENT_IPYKERNEL = pytest.mark.engines("bubblewrap", "docker", "gvisor", "podman
 
 @pytest.fixture(scope="module")
 def kernel(shared_world):
-    return shared_world.kernel()
+    os.environ["JPY_PARENT_PID"] = str(os.getpid())
+    kernel = shared_world.kernel()
+    kernel.first_pid, kernel.began = kernel.value("os.getpid()", "import os; from_the_start = 1"), time.monotonic()
+    return kernel
 
 
 def test_input(kernel):
@@ -170,3 +175,10 @@ def test_the_status_and_help_magics(kernel, shared_world):
     mistake = kernel.run("%sandbox exce ls")
     assert "Did you mean 'exec'?" in mistake.stream("stderr")
     assert (mistake.reply["status"], mistake.of("error")) == ("error", [])
+
+
+@pytest.mark.slow
+def test_a_kernel_outlives_its_parent_poller(kernel):
+    """It comes last, so that the other tests have done most of the waiting."""
+    time.sleep(max(0, kernel.began + 5 - time.monotonic()))
+    assert kernel.value("os.getpid(), from_the_start") == (kernel.first_pid, 1)

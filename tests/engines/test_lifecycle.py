@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -122,16 +121,6 @@ def test_a_workspace_that_was_swapped_for_a_link_is_refused_at_restart(engine_wo
     assert [box["workspace"] for box in engine_world.sandboxes()] != [str(elsewhere)]
     kernel.manager.shutdown_kernel(now=True)
     assert engine_world.leftovers() == []
-
-
-@pytest.mark.slow
-@MAIN_ENGINES
-def test_a_kernel_outlives_its_parent_poller(engine_world):
-    os.environ["JPY_PARENT_PID"] = str(os.getpid())
-    kernel = engine_world.kernel()
-    pid = kernel.value("os.getpid()", "import os; kept = 1")
-    time.sleep(5)
-    assert kernel.value("os.getpid(), kept") == (pid, 1)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from sandbox_kernel import SandboxError
+from sandbox_kernel import Sandbox, SandboxError
 from tests.support.waiting import eventually
 
 MAIN_ENGINES = pytest.mark.engines("bubblewrap", "docker", "kubernetes")
@@ -70,7 +70,7 @@ def test_too_many_processes_on_gvisor_are_explained(engine_world):
 @pytest.mark.engines("bubblewrap", "docker", "docker-image", "podman")
 @pytest.mark.not_on("kubernetes", "there the box ends, as test_kubernetes.py sees")
 def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_world):
-    neighbour = engine_world.kernel()
+    engine_world.cli("create", "neighbour")
     engine_world.configure(processes=100)
     kernel = engine_world.kernel()
     start = "for _ in range({}): children.append(subprocess.Popen(['sleep', '600']))"
@@ -81,7 +81,7 @@ def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_wo
     assert kernel.value("len(children)") < 100
 
     request = kernel.begin(f"while True:\n  try:\n    {start.format(1)}\n  except OSError: time.sleep(0.01)")
-    assert neighbour.value("1 + 1") == 2
+    assert engine_world.cli("exec", "neighbour", "echo on").stdout == "on\n"
     kernel.manager.interrupt_kernel()
     assert kernel.reply_to(request)["ename"] == "KeyboardInterrupt"
     assert "100, " in kernel.ok("%sandbox status").stdout
@@ -91,16 +91,16 @@ def test_running_out_of_processes_is_explained_and_the_controls_answer(engine_wo
 
 @pytest.mark.slow
 @pytest.mark.engines("bubblewrap", "docker", "podman", "kubernetes")
-def test_the_cpu_limit_reaches_the_box(engine_world, engine):
+def test_the_cpu_limit_reaches_the_box(engine_world):
     engine_world.configure(cpus=0.5)
-    kernel = engine_world.kernel()
-    (sandbox,) = engine_world.sandboxes()
-    if not sandbox["limits"]["cpus"]["enforced"]:
-        assert kernel.value("len(os.sched_getaffinity(0))") == 1
-        return
-    # Being busy elsewhere can only lower this share.
-    spin = "import time; a, b = time.process_time(), time.monotonic()\nwhile time.monotonic() - b < 2: pass"
-    assert kernel.value("(time.process_time() - a) / (time.monotonic() - b)", spin) < 0.6
+    with Sandbox.create() as box:
+        if not box.status().limits["cpus"].enforced:
+            assert box.exec(["python", "-c", "import os; print(len(os.sched_getaffinity(0)))"]).stdout == "1\n"
+            return
+        # Being busy elsewhere can only lower this share.
+        spin = "import time; a, b = time.process_time(), time.monotonic()\nwhile time.monotonic() - b < 2: pass"
+        share = "print((time.process_time() - a) / (time.monotonic() - b))"
+        assert float(box.exec(["python", "-c", f"{spin}\n{share}"]).stdout) < 0.6
 
 
 FILL = """

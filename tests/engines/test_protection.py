@@ -116,9 +116,10 @@ def test_a_socket_of_a_host_program_is_hidden_and_a_stale_one_is_the_codes(engin
             stale.bind(str(engine_world.workspace / "stale.sock"))
         service.bind(str(engine_world.workspace / "service.sock"))
         service.listen()
-        kernel = engine_world.kernel()
-        said = kernel.ok("import os, socket; os.unlink('stale.sock')").stdout
-        kernel.run("socket.socket(socket.AF_UNIX).connect('service.sock')")
+        with Sandbox.create(workspace=engine_world.workspace) as box:
+            said = " ".join(box.status().notes)
+            assert box.exec("unlink stale.sock").exit_code == 0
+            box.exec(["python", "-c", "import socket; socket.socket(socket.AF_UNIX).connect('service.sock')"])
         was_reached = bool(select.select([service], [], [], 0)[0])
     assert (was_reached, "so it is hidden" in said) == (bool(unprotect), not unprotect)
 
