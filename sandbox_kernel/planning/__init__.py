@@ -6,11 +6,10 @@ Almost every function here reads the disk and blocks, so the gateway calls them 
 
 from .builder import PreviousPlan, make_plan
 from .environment import KernelCommand, python_kernel, required_env
-from .limits import box_limits
 from .mounts import check_saved_mount
 from .network import NetworkPlan, SettingsStamps, rule_warnings, settings_stamps
 from .pins import PinnedPath, moved_error
-from .plan import AttachedVolume, Plan, SandboxFolders, StorageClaim, start_timeout
+from .plan import AttachedVolume, Plan, SandboxFolders, StorageClaim, box_limits, start_timeout
 from .volumes import SyncedVolume, layer_volume
 from .workspace import Workspace
 

@@ -23,7 +23,7 @@ from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from ..wire import records
-from . import caches, conda, environment, etc, gpus, interpreters, limits, volumes, workspace
+from . import caches, conda, environment, etc, gpus, interpreters, volumes, workspace
 from .agent_bundle import BOOTSTRAP
 from .host import existing_real, find_host_folders, path_cache, place_of, real
 from .host_image import host_image, masks, no_host_image, with_fallback_image
@@ -31,7 +31,7 @@ from .masking import MaskedFiles
 from .mounts import CopyOptions, ExtraMount, MountPlan, blocked_links, check_mount, check_no_overlap, home_links
 from .network import NetworkSource, plan_secrets, rule_warnings, settings_stamps
 from .pins import moved_error
-from .plan import AttachedVolume, BoxPlan, ClaimStorage, Plan, SandboxFolders
+from .plan import AttachedVolume, BoxPlan, ClaimStorage, Plan, SandboxFolders, box_limits, default_disk, disk_limit
 from .protection import GitClones
 from .remote_settings import apply_remote_policy
 from .workspace import Workspace
@@ -196,13 +196,13 @@ class _PlanBuilder:
         ]
         if self.workspace.mode == "rw" or not self.workspace.shared:
             written.append(self.workspace.path)
-        return {**limits.default_disk(written), **(self.previous.default_disk if self.previous else {})}
+        return {**default_disk(written), **(self.previous.default_disk if self.previous else {})}
 
     def _prepare_copy(self, join_review: Callable[[str], None]) -> CopyOptions | None:
         """Decide where the workspace's private copy goes. Return None in a mode that has no copy."""
         space = self.workspace
         paths = self.folders.runtime_paths
-        max_bytes = limits.disk_limit(self.settings, self.default_disk, str(paths.state))
+        max_bytes = disk_limit(self.settings, self.default_disk, str(paths.state))
         if space.mode == "review":
             join_review(space.path)
             return CopyOptions(reviews.review_dir(paths, space.path), max_bytes, self.image.hidden)
@@ -281,7 +281,7 @@ class _PlanBuilder:
             mounts=(*self.system_mounts, *mount_plan.mounts),
             masks=tuple(masks(hidden, (*self.image.mounts, *self.caches.mounts, *mount_plan.mounts))),
             symlinks=tuple(self.image.links),
-            limits=limits.box_limits(self.settings, capabilities),
+            limits=box_limits(self.settings, capabilities),
             devices=self.gpu.devices,
             gpus=self.gpu.request,
         )

@@ -1,26 +1,32 @@
-"""The plan for one box, and the checks that a started box matches it."""
+"""The plan for one box, its resource limits, and the checks that a started box matches it."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import os
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..api.paths import RuntimePaths
 from ..egress.vault import Secret
-from ..engines import Box, BoxSpec, Mount
+from ..engines import Box, BoxSpec, Capabilities, Limits, Mount
 from ..errors import SandboxError
 from ..policy.folders import within
 from ..policy.regions import Region
 from ..policy.settings import Profile, Settings
 from ..text import printable
-from . import environment, etc, limits, volumes
+from . import environment, etc, volumes
 from .mounts import ExtraMount, MountPlan
 from .network import NetworkPlan, NetworkSource, SettingsStamps
 from .pins import PinnedPath, moved_error
 from .protection import GitClones
 from .workspace import Workspace
+
+_LEAST_DISK = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -135,11 +141,12 @@ class Plan:
     @property
     def disk(self) -> int:
         """The most bytes that the sandbox may add in all."""
-        return limits.disk_limit(self.settings, self.default_disk)
+        return disk_limit(self.settings, self.default_disk)
 
     @property
     def limits_of_disks(self) -> Mapping[int, int]:
-        return limits.limits_of_disks(self.settings, self.default_disk)
+        """The limits that hold for single disks. With `disk` set, or with one disk, there is only the total."""
+        return {} if self.settings.profile.disk or len(self.default_disk) == 1 else self.default_disk
 
     @property
     def mounts(self) -> Sequence[Mount]:
@@ -177,7 +184,7 @@ class Plan:
         `seen` has the inodes that the guest agent reports. An engine that mounts by path may have followed a symlink
         that appeared after planning.
         """
-        limits.require_enforcement(self.settings, box)
+        require_enforcement(self.settings, box)
         for path, pin in self.mount_plan.pins.items():
             if PinnedPath(path).inode != pin.inode:
                 raise moved_error(path, "it changed while the sandbox started")
@@ -222,3 +229,41 @@ async def start_timeout(plan: Plan, news: Sequence[str] = ()) -> AsyncIterator[N
             f"The sandbox (image {profile.image}) did not start within {profile.start_timeout:g} s.{last}",
             f"{pull}To wait longer, raise `start_timeout` in sandbox.toml.",
         ) from None
+
+
+def box_limits(settings: Settings, capabilities: Capabilities | None = None) -> Limits:
+    """Return a box's limits. The defaults follow the size of the engine's machine, if `capabilities` gives it."""
+    profile = settings.profile
+    memory = (capabilities and capabilities.memory) or psutil.virtual_memory().total
+    cores = (capabilities and capabilities.cpus) or os.cpu_count() or 1
+    return Limits(
+        memory=int(_capped(settings, "memory", profile.memory or memory // 2)),
+        cpus=_capped(settings, "cpus", profile.cpus or cores),
+        processes=int(_capped(settings, "processes", profile.processes)),
+    )
+
+
+def default_disk(folders: Iterable[str]) -> dict[int, int]:
+    """Return what a sandbox may add to each disk that holds one of these folders, by device number."""
+    return {os.stat(folder).st_dev: max(shutil.disk_usage(folder).free // 2, _LEAST_DISK) for folder in folders}
+
+
+def disk_limit(settings: Settings, default: Mapping[int, int], folder: str | None = None) -> int:
+    """Return what a sandbox may add in all, or to the disk that holds `folder`."""
+    usual = sum(default.values()) if folder is None else default[os.stat(folder).st_dev]
+    return int(_capped(settings, "disk", settings.profile.disk or usual))
+
+
+def require_enforcement(settings: Settings, box: Box) -> None:
+    """Raise SandboxError if the box does not enforce every limit in the ceiling's `require_enforced`."""
+    if unenforced := sorted(settings.require_enforced - box.enforced):
+        hint = 'Use engine = "docker", or have systemd delegate those cgroup controllers to this user.'
+        if "disk" in unenforced:
+            hint = "No engine enforces disk: take it out of require_enforced, and use a quota of the file system."
+        names = " and ".join(unenforced)
+        message = f"The ceiling requires {names} to be enforced, but on {box.engine} that is best effort here."
+        raise SandboxError("limit_not_enforced", message, hint)
+
+
+def _capped(settings: Settings, name: str, requested: float) -> float:
+    return min(requested, settings.limit_ceilings.get(name, requested))

@@ -18,7 +18,7 @@ from ..api.shared_gateway import VolumeTarget
 from ..engines import GUEST_ID, BoxSpec, Limits, Mount, Volume
 from ..errors import SandboxError
 from ..planning import etc
-from ..planning.limits import require_enforcement
+from ..planning.plan import require_enforcement
 from ..policy.folders import within
 from ..policy.settings import check_same
 from ..text import quoted

@@ -17,7 +17,8 @@ from ...api.lifecycle import UNTIL_DISCONNECT, CreateSandbox
 from ...engines import Image, TarMembers
 from ...errors import SandboxError
 from ...hostfs.settings_files import load_settings
-from ...planning import host_image, limits
+from ...planning import host_image
+from ...planning.plan import default_disk, disk_limit
 from ...policy import values
 from ...policy.folders import LAYER
 from ...policy.regions import HOST_IMAGE
@@ -49,9 +50,9 @@ async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
     recipe = await asyncio.to_thread(read_recipe, folder, file, request.target)
     settings, store = await _open_store(call, request)
     await to_thread_uncancellable(store.check_name, name)
-    disk_limit = limits.disk_limit(settings, await to_thread_uncancellable(limits.default_disk, [folder]))
+    max_bytes = disk_limit(settings, await to_thread_uncancellable(default_disk, [folder]))
     needs_files = any(reads_context(step) for stage in recipe.stages for step in stage.steps)
-    context = await to_thread_uncancellable(BuildContext, folder, disk_limit) if needs_files else None
+    context = await to_thread_uncancellable(BuildContext, folder, max_bytes) if needs_files else None
     output = HeadTailBuffer(ops.MAX_OUTPUT)
     tail = TailBuffer()
     notices: list[str] = []
@@ -82,7 +83,7 @@ async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
     try:
         async with store.images.drafts() as drafts:
             work = Build(
-                store.images, drafts, context, build_args, network_sandbox, disk_limit, on_output, call.progress
+                store.images, drafts, context, build_args, network_sandbox, max_bytes, on_output, call.progress
             )
             # The network sandbox is destroyed before the image is saved, since it may run the image being replaced.
             async with contextlib.AsyncExitStack() as stack, asyncio.timeout(limit):
