@@ -37,7 +37,7 @@ from typing import ClassVar, Literal
 from ..api import shared_gateway as s
 from ..errors import SandboxError
 from ..policy.folders import between, outermost, within
-from ..policy.gpus import Gpus
+from ..policy.host_resources import Gpus
 from ..policy.hosts import Endpoint
 from ..policy.regions import Region
 from ..text import TailBuffer

@@ -14,10 +14,10 @@ from jupyter_core.paths import SYSTEM_CONFIG_PATH
 from ..api.lifecycle import CreateSandbox
 from ..api.messages import Caller
 from ..errors import SandboxError
-from ..policy import ineffective, schema, settings
+from ..policy import schema
 from ..policy.folders import within
 from ..policy.schema import DEFAULT_PROFILE, SettingsFile
-from ..policy.settings import check_routes_within_ceiling
+from ..policy.settings import Settings, check_routes_within_ceiling, resolve
 from ..text import printable
 from .write_history import WriteHistory
 
@@ -28,6 +28,49 @@ _SIMILAR_NAME = re.compile(
 )
 
 
+def lookalikes(files: Sequence[SettingsFile], profile: str) -> Iterator[tuple[SettingsFile, str, str]]:
+    """Yield (file, name, likely name) for each profile whose name seems to misspell `profile` or "default".
+
+    A profile that sets `inherit` is meant to be a separate one, since the default profile cannot set that.
+    """
+    for file in files:
+        for name, keys in file.profiles.items():
+            if name in (profile, DEFAULT_PROFILE) or not keys or "inherit" in keys:
+                continue
+            if _resembles_default(name.lower()):
+                yield file, name, DEFAULT_PROFILE
+            elif name.lower() == profile.lower():
+                yield file, name, profile
+
+
+def _resembles_default(name: str) -> bool:
+    """Match "defaults" and "defualt", but not "default2" or "default-gpu"."""
+    if not name.isalpha() or abs(len(name) - len(DEFAULT_PROFILE)) > 1:
+        return False
+    import difflib
+
+    return difflib.SequenceMatcher(a=name, b=DEFAULT_PROFILE).ratio() > 0.85
+
+
+def overridden(files: Sequence[SettingsFile], profile: str, settings: Settings) -> Iterator[str]:
+    """Yield a warning for each restriction in these files that another setting undoes."""
+    own = [file.profiles.get(profile, {}) for file in files]
+    for key, merged in (("secrets", settings.profile.secrets), ("env", settings.profile.env)):
+        if merged and any(keys.get(key) == {} for keys in own):
+            yield printable(
+                f"The empty `{key}` of the profile {profile} takes nothing away: tables are merged, so the sandbox "
+                f"still has {', '.join(merged)}. To leave the default profile's out, set inherit = false."
+            )
+    inherited = [name for name in settings.profile.secrets if not any(name in keys.get("secrets", ()) for keys in own)]
+    if inherited and not settings.profile.allow_net and any(keys.get("allow_net") == () for keys in own):
+        yield printable(
+            f"The profile {profile} has allow_net = [], but still reaches the hosts of the default profile's secrets "
+            f"({', '.join(inherited)}). For no network at all, set inherit = false in it."
+        )
+    if settings.shared and settings.proxy:
+        yield "network.proxy is not used: this sandbox's connections leave from the shared gateway."
+
+
 def _check_profile_names(files: Sequence[SettingsFile], profile: str, caller: Caller) -> list[str]:
     """Return a warning for each profile whose name looks like a misspelling of one that `profile` takes settings from.
 
@@ -35,7 +78,7 @@ def _check_profile_names(files: Sequence[SettingsFile], profile: str, caller: Ca
     uses does not count as a misspelling.
     """
     warnings = []
-    for file, name, likely in ineffective.lookalikes(files, profile):
+    for file, name, likely in lookalikes(files, profile):
         if name in _profiles_of_kernels(caller):
             continue
         message = printable(
@@ -110,25 +153,25 @@ def in_order(paths: Sequence[str]) -> list[str]:
 
 def load_settings(
     caller: Caller, profile: str, overrides: Mapping[str, object], history: WriteHistory
-) -> tuple[settings.Settings, list[str]]:
+) -> tuple[Settings, list[str]]:
     """Return the settings, and the files that they came from."""
     files = _read_files(caller, history)
     return _resolve(files, caller, profile, overrides), [file.path for file in files]
 
 
-def load_for_sandbox(request: CreateSandbox, caller: Caller, history: WriteHistory) -> settings.Settings:
+def load_for_sandbox(request: CreateSandbox, caller: Caller, history: WriteHistory) -> Settings:
     """Load a sandbox's settings, with warnings about any that were meant for it but have no effect."""
     files = _read_files(caller, history)
     resolved = _resolve(files, caller, request.profile, request.overrides)
     warnings = (
         *_check_profile_names(files, request.profile, caller),
         *_warn_about_unread_files(files, caller, request.workspace),
-        *ineffective.overridden(files, request.profile, resolved),
+        *overridden(files, request.profile, resolved),
     )
     return replace(resolved, warnings=warnings)
 
 
-def _read_files(caller: Caller, history: WriteHistory) -> list[schema.SettingsFile]:
+def _read_files(caller: Caller, history: WriteHistory) -> list[SettingsFile]:
     """Read the caller's files. The system's ceiling and quota apply even if the caller does not list their files."""
     files = []
     for path in in_order(caller.settings):
@@ -143,10 +186,8 @@ def _read_files(caller: Caller, history: WriteHistory) -> list[schema.SettingsFi
     return files
 
 
-def _resolve(
-    files: Sequence[schema.SettingsFile], caller: Caller, profile: str, overrides: Mapping[str, object]
-) -> settings.Settings:
-    resolved = settings.resolve(files, profile, overrides)
+def _resolve(files: Sequence[SettingsFile], caller: Caller, profile: str, overrides: Mapping[str, object]) -> Settings:
+    resolved = resolve(files, profile, overrides)
     if "JUPYTERHUB_API_URL" in caller.variables and not resolved.shared:
         user_files = [file for file in files if within(file.path, caller.home) or os.access(file.path, os.W_OK)]
         admin_files = [file for file in files if file not in user_files]

@@ -14,14 +14,14 @@ from ..engines import Mount
 from ..errors import SandboxError
 from ..hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES
 from ..hostfs.symlinks import resolve
-from ..policy.caches import HOSTS, OWN, STORES, TOKEN_FILES, CacheStore
 from ..policy.folders import HostFolders, with_home, within
+from ..policy.host_resources import CACHE_STORES, HOST_CACHES, OWN_CACHES, TOKEN_FILES, CacheStore
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
 from ..wire.records import draft_name
 
 _VARIABLE = re.compile(r"\$(\w+)")
-_PLACES = (*TOKEN_FILES, *(place for store in STORES for place in store.places))
+_PLACES = (*TOKEN_FILES, *(place for store in CACHE_STORES for place in store.places))
 VARIABLES = (*dict.fromkeys(_VARIABLE.findall(" ".join(_PLACES))), "CONDA_EXE")
 
 _MAX_COPIED_BYTES = 4096
@@ -48,16 +48,16 @@ def plan(
     write_history: GuestWriteHistory,
 ) -> CachePlan:
     """Plan the caches of these tools, and bring the layer's symlinks up to date. A warm box has no layer yet."""
-    caches = CachePlan([Mount(str(layer), OWN, True, True)] if layer else [])
+    caches = CachePlan([Mount(str(layer), OWN_CACHES, True, True)] if layer else [])
     if "uv" in tools:  # on another mount, uv would warn at each install that it cannot make hard links
         caches.env["UV_LINK_MODE"] = "copy"
-    for store in (store for store in STORES if store.tool in tools):
-        caches.env[store.variable] = f"{OWN}/{store.name}"
+    for store in (store for store in CACHE_STORES if store.tool in tools):
+        caches.env[store.variable] = f"{OWN_CACHES}/{store.name}"
         try:
             if source := _find_on_host(store, workspace, caller, host, write_history):
-                caches.mounts.append(Mount(source, f"{HOSTS}/{store.name}", False, True))
+                caches.mounts.append(Mount(source, f"{HOST_CACHES}/{store.name}", False, True))
                 caches.hidden += [path for each in store.hidden for path in glob.glob(f"{glob.escape(source)}/{each}")]
-                if layer and not _SymlinkFarm(store, source, f"{HOSTS}/{store.name}").populate(layer):
+                if layer and not _SymlinkFarm(store, source, f"{HOST_CACHES}/{store.name}").populate(layer):
                     caches.notes.append(f"Only {MAX_ENTRIES:,} files of the {store.tool} cache were linked. Prune it.")
         except SandboxError as error:
             caches.notes.append(printable(f"This machine's {store.tool} cache is not used: {error.message}"))

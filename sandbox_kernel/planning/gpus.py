@@ -12,7 +12,7 @@ from ..engines import Capabilities, Mount
 from ..engines.base import Device
 from ..errors import SandboxError
 from ..policy.folders import within
-from ..policy.gpus import ALL, Gpus
+from ..policy.host_resources import ALL_GPUS, Gpus
 from ..policy.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def _choose(requested: Gpus, present: list[int], is_capped: bool) -> list[int]:
     if not present:
         hint = "Check that `nvidia-smi` works outside the sandbox, or set gpus = 0."
         raise SandboxError("no_gpu", "`gpus` is set, and this machine has no NVIDIA GPU.", hint)
-    is_too_many = len(present) < requested.count < ALL and not is_capped
+    is_too_many = len(present) < requested.count < ALL_GPUS and not is_capped
     if is_too_many or not set(requested.numbers) <= set(present):
         message = f"`gpus` asks for {_describe(requested)}, and this machine has {present}."
         raise SandboxError("no_gpu", message, "A GPU's number is the one in its name, as in /dev/nvidia0.")
@@ -146,6 +146,6 @@ def _driver(root: str) -> tuple[dict[str, str], dict[str, str]]:
 def _describe(gpus: Gpus) -> str:
     if gpus.numbers:
         return f"the GPUs {list(gpus.numbers)}"
-    if gpus.count == ALL:
+    if gpus.count == ALL_GPUS:
         return "all GPUs"
     return "1 GPU" if gpus.count == 1 else f"{gpus.count} GPUs"

@@ -14,7 +14,7 @@ from ..hostfs.symlinks import resolve
 from ..hostfs.workspace_copy import WorkspaceCopy
 from ..policy.autorun_files import is_in_autorun_file
 from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, between, outermost, with_home, within
-from ..policy.mounts import MountSpec
+from ..policy.host_resources import MountSpec
 from ..store.folder_move import FolderMove
 from ..store.write_history import GuestWriteHistory
 from ..text import printable

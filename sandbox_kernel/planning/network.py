@@ -13,13 +13,12 @@ from ..engines.poller import file_stamp
 from ..errors import SandboxError
 from ..hostfs.settings_files import system_files
 from ..policy.folders import with_home, within
-from ..policy.ineffective import tightened
 from ..policy.network import NetworkPolicy, Upstream, read_proxy, share_an_endpoint
 from ..policy.remote_policy import RemotePreset
 from ..policy.rules import PRESETS, Rule, RuleEntry, RuleOverrides, hub_rules, is_broad, parse_entry
 from ..policy.schema import DEFAULT_PROFILE
 from ..policy.secrets import MAX_VALUE_BYTES, SecretSetting, read_value
-from ..policy.settings import REQUEST, Profile, Settings
+from ..policy.settings import REQUEST, Profile, Settings, tightened
 from ..store import saved_policy
 from ..store.store import Store
 from ..text import printable

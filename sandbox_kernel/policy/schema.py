@@ -13,9 +13,7 @@ from typing import Any
 from ..errors import SandboxError, suggest
 from ..text import printable, quoted
 from . import previews, quotas, regions, remote_policy, secrets, spawn, values
-from .caches import read_caches
-from .gpus import read_count, read_gpus
-from .mounts import read_mounts, read_volumes
+from .host_resources import read_caches, read_gpu_count, read_gpus, read_mounts, read_volumes
 from .network import read_proxy
 from .regions import ENGINES
 from .rules import Rule
@@ -174,7 +172,7 @@ _CEILING: Keys = {
         name: replace(key, default="none", description=f"A profile that asks for a higher `{name}` gets this much.")
         for name, key in LIMITS.items()
     },
-    "gpus": Key(read_count, '`"all"` or a count', "none", "A profile that asks for more GPUs gets this many."),
+    "gpus": Key(read_gpu_count, '`"all"` or a count', "none", "A profile that asks for more GPUs gets this many."),
     "allow_net": Key(
         values.rules,
         "list of rules",

@@ -1,5 +1,6 @@
 """Merging sandbox.toml files into the settings of one profile, within what an administrator allows."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,9 +8,8 @@ from typing import Any
 from ..errors import SandboxError, suggest
 from ..text import quoted
 from . import previews, quotas, regions
-from .gpus import ALL, Gpus
+from .host_resources import ALL_GPUS, Gpus, MountSpec, VolumeSpec
 from .hosts import Endpoint
-from .mounts import MountSpec, VolumeSpec
 from .network import Upstream
 from .regions import HOST_IMAGE, KUBERNETES, Cluster, Region
 from .remote_policy import REMOTE, RemotePolicy, SharedGateway
@@ -29,6 +29,8 @@ _ALWAYS_INHERITED = (
 """The keys that are inherited even with `inherit = false`, since they give the code nothing."""
 _STRICT = (("outputs", "strict"), ("keep", False))
 """The values that are inherited likewise, although other values of the same keys are not."""
+_WORKSPACE_ACCESS = {"none": 0, "ro": 1, "copy": 1, "review": 2, "rw": 3}
+_OUTPUT_FREEDOM = {"strict": 0, "framed": 1, "trusted": 2}
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Settings:
 
     @property
     def max_gpus(self) -> int:
-        return ALL if self.gpu_ceiling is None else self.gpu_ceiling
+        return ALL_GPUS if self.gpu_ceiling is None else self.gpu_ceiling
 
     @property
     def region(self) -> Region:
@@ -289,3 +291,30 @@ def check_same(key: str, requested: str | None, offered: str | None, profile: st
             f"The shared gateway's profile {quoted(profile)} has {actual}, and not {quoted(str(requested))}.",
             f"Leave `{key}` out, or ask an administrator for a profile that has it.",
         )
+
+
+def tightened(earlier: Settings, later: Settings) -> list[str]:
+    """List the keys that are stricter in `later` and that a running sandbox cannot apply."""
+    old = earlier.profile
+    new = later.profile
+    is_stricter = {
+        **{key: getattr(old, key) != getattr(new, key) for key in ("engine", "runtime", "region")},
+        "workspace": _WORKSPACE_ACCESS[new.workspace] < _WORKSPACE_ACCESS[old.workspace]
+        or (old.workspace, new.workspace) == ("copy", "ro"),
+        "workspace_root": (old.workspace_root, new.workspace_root) == ("project", "folder"),
+        "outputs": _OUTPUT_FREEDOM[new.outputs] < _OUTPUT_FREEDOM[old.outputs],
+        **{
+            key: not set(getattr(old, key)) <= set(getattr(new, key))
+            for key in ("mounts", "volumes", "caches", "unprotect", "pass_env", "env")
+        },
+        "keep": new.keep is False and old.keep is not False,
+        **{key: _limit(later, key) < _limit(earlier, key) for key in LIMITS},
+        "gpus": min(new.gpus.count, later.max_gpus) < min(old.gpus.count, earlier.max_gpus),
+        "kernel_lifetime": (new.kernel_lifetime or math.inf) < (old.kernel_lifetime or math.inf),
+        "require_enforced": not later.require_enforced <= earlier.require_enforced,
+    }
+    return [key for key, stricter in is_stricter.items() if stricter]
+
+
+def _limit(settings: Settings, key: str) -> float:
+    return min(getattr(settings.profile, key) or math.inf, settings.limit_ceilings.get(key, math.inf))

@@ -21,7 +21,7 @@ from ..planning.network import NetworkSource, plan_secrets, secret_sources
 from ..policy import schema, settings
 from ..policy import shared_gateway as service
 from ..policy.folders import within
-from ..policy.gpus import ALL, Gpus
+from ..policy.host_resources import ALL_GPUS, Gpus
 from ..policy.network import NetworkPolicy
 from ..policy.remote_policy import RemotePolicy, RemotePreset, scope_to_settings
 from ..policy.rules import PRESETS, RuleEntry, RuleOverrides
@@ -94,7 +94,7 @@ class UserPolicy:
         """
         available = self.settings.profile.gpus
         if not available.numbers and self.settings.gpu_ceiling is not None:
-            available = Gpus(ALL)
+            available = Gpus(ALL_GPUS)
         return available.at_most(min(requested, self.settings.max_gpus))
 
     def network_policy(self) -> NetworkPolicy:
@@ -138,7 +138,7 @@ class UserPolicy:
             env=profile.env,
             sandboxes=self.sandboxes,
             gpus=self.gpus(profile.gpus.count).count,
-            most_gpus=self.gpus(ALL).count,
+            most_gpus=self.gpus(ALL_GPUS).count,
         )
 
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from ..policy.mounts import MountSpec
+from ..policy.host_resources import MountSpec
 from ..policy.rules import RuleEntry, RuleOverrides, parse_entry
 from .store import Store
 

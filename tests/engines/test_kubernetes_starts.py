@@ -10,7 +10,7 @@ import pytest
 from sandbox_kernel import SandboxError
 from sandbox_kernel.engines import BoxContext, BoxSpec, Limits, Volume, default_engines
 from sandbox_kernel.engines.kubernetes.manifests import PORT
-from sandbox_kernel.policy.gpus import ALL, Gpus
+from sandbox_kernel.policy.host_resources import ALL_GPUS, Gpus
 from sandbox_kernel.policy.schema import parse
 from sandbox_kernel.policy.settings import resolve
 from tests.support import cluster, cluster_node
@@ -115,7 +115,7 @@ def starts(kube, tmp_path_factory):
         "opening": Start(with_policy(Tenant(kube), TO_DNS)),
         "no node": Start(usual, soon + 'node_selector = { gpu = "yes" }'),
         "no gpu": Start(usual, soon, {"gpus": Gpus(2)}),
-        "which gpus": Start(usual, "", {"gpus": Gpus(ALL)}),
+        "which gpus": Start(usual, "", {"gpus": Gpus(ALL_GPUS)}),
         "no storage": Start(usual, soon + 'storage_class = "none"'),
         "no image": Start(usual, "", {"image": "127.0.0.1:1/absent:1"}),
         "no python": Start(usual, "", {"image": cluster_node.PAUSE}),

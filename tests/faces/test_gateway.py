@@ -15,7 +15,7 @@ from sandbox_kernel import Sandbox
 from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.client.gateway_log import problems_in
 from sandbox_kernel.hostfs.write_history import WriteWindow
-from sandbox_kernel.policy.mounts import MountSpec
+from sandbox_kernel.policy.host_resources import MountSpec
 from sandbox_kernel.policy.rules import Rule, RuleOverrides
 from sandbox_kernel.store import saved_policy
 from sandbox_kernel.store.saved_policy import saved_mounts

@@ -9,7 +9,7 @@ import pytest
 from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.gateway.snapshots.kept_layer import merge
 from sandbox_kernel.hostfs.file_info import birth_time
-from sandbox_kernel.policy.mounts import MountSpec
+from sandbox_kernel.policy.host_resources import MountSpec
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.store import saved_policy
 from sandbox_kernel.store.folder_move import FolderMove

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel.errors import SandboxError
+from sandbox_kernel.hostfs.settings_files import lookalikes, overridden
 from sandbox_kernel.policy import shared_gateway
-from sandbox_kernel.policy.gpus import ALL, Gpus
+from sandbox_kernel.policy.host_resources import ALL_GPUS, Gpus
 from sandbox_kernel.policy.hosts import Endpoint, parse_endpoint
-from sandbox_kernel.policy.ineffective import lookalikes, overridden, tightened
 from sandbox_kernel.policy.previews import PreviewSettings
 from sandbox_kernel.policy.regions import Cluster, Region
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.policy.schema import MAX_FILE_BYTES, REFERENCE, parse
 from sandbox_kernel.policy.secrets import SecretScope
-from sandbox_kernel.policy.settings import DEFAULT_IDLE, Profile, Settings, resolve
+from sandbox_kernel.policy.settings import DEFAULT_IDLE, Profile, Settings, resolve, tightened
 from sandbox_kernel.policy.spawn import SpawnPolicy
 from sandbox_kernel.policy.values import MAX_LIST
 
@@ -218,7 +218,13 @@ def test_a_spawn_policy_is_inherited_whole_or_taken_away():
 
 
 def test_gpus_are_all_or_a_count_or_a_list():
-    written = {'" All"': Gpus(ALL), "true": Gpus(ALL), "false": Gpus(), "2": Gpus(2), "[3, 0, 3]": Gpus(2, (3, 0))}
+    written = {
+        '" All"': Gpus(ALL_GPUS),
+        "true": Gpus(ALL_GPUS),
+        "false": Gpus(),
+        "2": Gpus(2),
+        "[3, 0, 3]": Gpus(2, (3, 0)),
+    }
     assert {text: load(f"{DEFAULT}gpus = {text}").profile.gpus for text in written} == written
     assert load("[ceiling]\ngpus = 1", '[ceiling]\ngpus = "all"').max_gpus == 1
     for text in ("-1", '"2"', "1.5", "[true]", '["0"]'):

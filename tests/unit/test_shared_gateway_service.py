@@ -14,7 +14,7 @@ from sandbox_kernel.api.shared_gateway import SubmitAccessRequest, VolumeTarget
 from sandbox_kernel.cli.admin import _as_cell
 from sandbox_kernel.engines import Mount, default_engines
 from sandbox_kernel.policy import shared_gateway as service
-from sandbox_kernel.policy.gpus import Gpus
+from sandbox_kernel.policy.host_resources import Gpus
 from sandbox_kernel.policy.hosts import parse_endpoint
 from sandbox_kernel.policy.network import NetworkPolicy
 from sandbox_kernel.policy.remote_policy import read_url, shard_of

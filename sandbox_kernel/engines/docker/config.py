@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...policy.folders import outermost, within
-from ...policy.gpus import ALL
+from ...policy.host_resources import ALL_GPUS
 from ...wire.records import NAME_SERVER, RUN_FOLDER
 from ..base import (
     GATEWAY_LABEL,
@@ -227,7 +227,7 @@ def _gpu_options(spec: BoxSpec, info: DaemonInfo) -> dict[str, Any]:
     if spec.gpus.numbers:
         request["DeviceIDs"] = list(map(str, spec.gpus.numbers))
     else:
-        request["Count"] = -1 if spec.gpus.count == ALL else spec.gpus.count
+        request["Count"] = -1 if spec.gpus.count == ALL_GPUS else spec.gpus.count
     return {"DeviceRequests": [request]}
 
 

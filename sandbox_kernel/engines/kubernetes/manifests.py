@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...errors import SandboxError
 from ...policy.folders import within
-from ...policy.gpus import ALL, Gpus
+from ...policy.host_resources import ALL_GPUS, Gpus
 from ...policy.regions import Cluster, SharedClaim
 from ...text import printable, quoted
 from ...wire.records import NAME_SERVER, RUN_FOLDER
@@ -176,7 +176,7 @@ def _mount(volume: str, target: str, writable: bool, sub_path: str = "") -> Json
 
 
 def _add_gpus(container: Json, gpus: Gpus) -> None:
-    if gpus.numbers or gpus.count == ALL:
+    if gpus.numbers or gpus.count == ALL_GPUS:
         message = "On Kubernetes the cluster chooses the GPUs, so `gpus` must say how many."
         raise SandboxError("no_gpu", message, "Set it to a number, as in gpus = 1.")
     container["resources"]["limits"]["nvidia.com/gpu"] = str(gpus.count)

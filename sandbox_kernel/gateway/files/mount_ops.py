@@ -10,7 +10,7 @@ from ...errors import SandboxError
 from ...hostfs import reviews
 from ...hostfs.symlinks import resolve
 from ...policy.folders import within
-from ...policy.mounts import MAX_MOUNTS, read_mount
+from ...policy.host_resources import MAX_MOUNTS, read_mount
 from ...policy.values import argument
 from ...store import saved_policy
 from ...text import printable
