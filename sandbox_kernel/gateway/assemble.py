@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..store.net_log import NetLog
+from ..store.history import NetLog
 from .box.exits import ExitReason
 from .children.tree import SandboxTree
 from .commands.history import RunHistory

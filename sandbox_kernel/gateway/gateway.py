@@ -18,7 +18,7 @@ from ..errors import SandboxError, no_sandbox, sandbox_ended
 from ..hostfs.folders import remove_tree
 from ..policy.access import Principal, Role, Target, authorize
 from ..policy.regions import Region
-from ..store.net_log import NetLog
+from ..store.history import NetLog
 from ..store.snapshots.store import SnapshotStore
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory

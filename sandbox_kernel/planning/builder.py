@@ -18,7 +18,7 @@ from ..policy.folders import LAYER, HostFolders, within
 from ..policy.regions import HOST_IMAGE
 from ..policy.settings import Profile, Settings
 from ..store import saved_policy
-from ..store.key_records import key_records
+from ..store.saved_policy import key_records
 from ..store.store import Store
 from ..store.write_history import GuestWriteHistory
 from ..text import printable

@@ -29,7 +29,7 @@ from ..policy.credential_files import CredentialKind, kind_of
 from ..policy.dotenv import Key, Masked
 from ..policy.folders import NEVER_COPIED, within
 from ..policy.secrets import PLACEHOLDER_PREFIX
-from ..store.key_records import CredentialChoice, KeyRecords
+from ..store.saved_policy import CredentialChoice, KeyRecords
 from ..text import printable
 from .pins import PinnedPath, inode_at
 

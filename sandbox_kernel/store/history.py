@@ -1,6 +1,6 @@
-"""The record of events and of usage, and the queries on it. Jupyter's server reads it too, so it needs no gateway.
+"""The records of events, usage and network connections. Jupyter's server reads them too, so they need no gateway.
 
-It is not part of store.sqlite, because Jupyter waits for that database each time that it opens a file.
+They are not part of store.sqlite, because Jupyter waits for that database each time that it opens a file.
 """
 
 import contextlib
@@ -9,11 +9,14 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import msgspec
+
+from ..api.network import LogEntry
 from ..api.paths import RuntimePaths
 from ..api.telemetry import Events, SandboxEvent, SandboxUsage, UsageAmounts
 from ..hostfs.folders import disk_use
@@ -65,6 +68,17 @@ _USAGE_FIELDS = (
     "storage",
 )
 _SHARED_WITH = "EXISTS (SELECT 1 FROM json_each(shared) WHERE value IN ('*', ?))"
+
+MAX_NET_ENTRIES = 200_000
+
+_NET_MIGRATIONS = (
+    (
+        """CREATE TABLE entries (
+            sandbox TEXT NOT NULL, number INTEGER NOT NULL, name TEXT NOT NULL, kernel TEXT, folder BLOB NOT NULL,
+            entry TEXT NOT NULL, UNIQUE (sandbox, number))""",
+        "CREATE INDEX entries_by_folder ON entries (folder)",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -282,3 +296,49 @@ def total_usage(usages: list[SandboxUsage]) -> UsageAmounts:
         received=sum(usage.received for usage in usages),
         storage=sum(usage.storage for usage in usages if usage.ended is None),
     )
+
+
+class NetLog(Database):
+    """The file network.sqlite, with the latest MAX_NET_ENTRIES connections. Queries return the oldest entry first."""
+
+    def __init__(self, paths: RuntimePaths) -> None:
+        super().__init__(paths.state / "network.sqlite", _NET_MIGRATIONS, is_log=True)
+
+    def write(self, names: tuple[str, str, str | None], folder: str, entries: Mapping[int, LogEntry]) -> None:
+        """Add a sandbox's entries by their numbers. An entry replaces the earlier one with the same number.
+
+        `names` are the sandbox's id, its name and its kernel's id.
+        """
+        rows = [
+            (number, *names, os.fsencode(folder), msgspec.json.encode(entry).decode())
+            for number, entry in entries.items()
+        ]
+        with self.transaction() as database:
+            database.executemany(
+                "INSERT INTO entries (number, sandbox, name, kernel, folder, entry) VALUES (?,?,?,?,?,?) "
+                "ON CONFLICT (sandbox, number) DO UPDATE SET entry = excluded.entry",
+                rows,
+            )
+            database.execute(
+                "DELETE FROM entries WHERE rowid <= (SELECT max(rowid) FROM entries) - ?", (MAX_NET_ENTRIES,)
+            )
+
+    def latest_id(self, reference: str) -> str | None:
+        """Return the id of the last sandbox that had this name, id or kernel id."""
+        statement = "SELECT sandbox FROM entries WHERE ? IN (sandbox, name, kernel) ORDER BY rowid DESC LIMIT 1"
+        return next((id for (id,) in self.query(statement, reference)), None)
+
+    def of_sandbox(self, id: str, limit: int) -> list[LogEntry]:
+        """Return the latest entries of one sandbox."""
+        return self._last("sandbox", id, limit)
+
+    def of_folder(self, path: str, limit: int) -> list[LogEntry]:
+        """Return the latest entries of the nearest workspace at or above `path` that has any."""
+        folders = (PurePosixPath(path), *PurePosixPath(path).parents)
+        return next(filter(None, (self._last("folder", os.fsencode(folder), limit) for folder in folders)), [])
+
+    def _last(self, column: str, value: object, limit: int) -> list[LogEntry]:
+        rows: Sequence[tuple[str]] = self.query(
+            f"SELECT entry FROM entries WHERE {column} = ? ORDER BY rowid DESC LIMIT ?", value, limit
+        )
+        return [msgspec.json.decode(entry, type=LogEntry) for (entry,) in reversed(rows)]

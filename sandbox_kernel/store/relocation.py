@@ -21,7 +21,7 @@ from ..hostfs import reviews
 from ..hostfs.file_info import birth_time
 from .database import Database
 from .folder_move import FolderMove
-from .key_records import key_records
+from .saved_policy import key_records
 from .snapshots.catalog import Catalog
 from .store import Store
 

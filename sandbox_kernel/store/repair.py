@@ -24,11 +24,10 @@ from ..api.paths import RuntimePaths
 from ..errors import SandboxError
 from ..policy.regions import HOST_IMAGE
 from .database import Database, DatabaseDamaged, DatabaseFile, explain, format_of, journal_of, migrate
-from .history import History
-from .key_records import KeyRecords
+from .history import History, NetLog
 from .metrics import Metrics
-from .net_log import NetLog
 from .relocation import KnownFolders
+from .saved_policy import KeyRecords
 from .snapshots.blobs import Blobs
 from .snapshots.catalog import Catalog, SnapshotMetadata
 from .snapshots.manifest import size_of

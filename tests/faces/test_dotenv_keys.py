@@ -10,7 +10,7 @@ import pytest
 from sandbox_kernel import Sandbox, SandboxError
 from sandbox_kernel.policy.credential_files import CredentialKind
 from sandbox_kernel.policy.secrets import read_scope
-from sandbox_kernel.store.key_records import CredentialChoice, KeyRecords
+from sandbox_kernel.store.saved_policy import CredentialChoice, KeyRecords
 from tests.support.agents import Agent
 from tests.support.pool import WAS_WARM, until_warm
 from tests.support.waiting import eventually

@@ -19,7 +19,7 @@ from sandbox_kernel.hostfs.symlinks import GuestSymlinkError, resolve
 from sandbox_kernel.policy.rules import Rule
 from sandbox_kernel.store import repair, saved_policy
 from sandbox_kernel.store.database import Database
-from sandbox_kernel.store.net_log import NetLog
+from sandbox_kernel.store.history import NetLog
 from sandbox_kernel.store.snapshots.store import SnapshotStore
 from sandbox_kernel.store.store import Store, TrustedSymlinks
 from sandbox_kernel.store.write_history import GuardStore, GuardWriteHistory, GuestWriteHistory

@@ -12,12 +12,12 @@ from sandbox_kernel.gateway.network import access_requests, connection_log
 from sandbox_kernel.gateway.network.connection_log import suggest_rules
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.rules import Rule
-from sandbox_kernel.store import net_log
+from sandbox_kernel.store import history
 
 
 @pytest.fixture
 def log(tmp_path):
-    return net_log.NetLog(SimpleNamespace(state=tmp_path))
+    return history.NetLog(SimpleNamespace(state=tmp_path))
 
 
 def fill(log, sandbox, lines):
@@ -36,7 +36,7 @@ def test_a_flood_of_refusals_is_folded_and_hides_nothing(log, monkeypatch, limit
 
 
 def test_the_oldest_entries_make_room(log, monkeypatch):
-    monkeypatch.setattr(net_log, "MAX_ROWS", 5)
+    monkeypatch.setattr(history, "MAX_NET_ENTRIES", 5)
     for sandbox in ("old", "new"):
         fill(log, sandbox, [(f"h{n}.test", "allowed") for n in range(4)])
     assert [len(log.of_sandbox(sandbox, 100)) for sandbox in ("old", "new")] == [1, 4]

@@ -13,8 +13,8 @@ from sandbox_kernel.policy.host_resources import MountSpec
 from sandbox_kernel.policy.rules import parse_entry
 from sandbox_kernel.store import saved_policy
 from sandbox_kernel.store.folder_move import FolderMove
-from sandbox_kernel.store.key_records import key_records
 from sandbox_kernel.store.relocation import KnownFolders
+from sandbox_kernel.store.saved_policy import key_records
 from sandbox_kernel.store.snapshots import manifest
 from sandbox_kernel.store.store import Store
 

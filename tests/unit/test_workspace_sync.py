@@ -22,7 +22,7 @@ from sandbox_kernel.hostfs.safe_dir import CASE_COLLISION
 from sandbox_kernel.hostfs.write_history import inode_of
 from sandbox_kernel.planning import SyncedVolume
 from sandbox_kernel.planning.masking import MaskedFiles, SharedFolder
-from sandbox_kernel.store.key_records import KeyRecords
+from sandbox_kernel.store.saved_policy import KeyRecords
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.aio import SocketDuplex
 from sandbox_kernel.wire.mux import ProtocolError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...aio import to_thread_uncancellable
 from ...engines import Box, BoxContext, BoxSpec, EngineRegistry, EngineUnavailable, Progress
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...planning import Plan, agent_bundle, start_timeout
 from . import remote_layer
 from .connection import Accept, AgentConnection

@@ -13,8 +13,8 @@ from ...api.lifecycle import CreateSandbox
 from ...api.paths import digest
 from ...engines import BoxSpec
 from ...errors import SandboxError
-from ...hostfs.errors import translate_os_errors
 from ...hostfs.folders import remove_tree
+from ...hostfs.safe_dir import translate_os_errors
 from ...planning import AttachedVolume, StorageClaim, Workspace
 from ...policy.folders import LAYER
 from ...policy.settings import Profile

@@ -20,7 +20,7 @@ from ...api.files import (
 from ...api.paths import digest
 from ...errors import SandboxError
 from ...hostfs import reviews
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...hostfs.transaction import Backup, Transaction
 from ...hostfs.workspace_copy import CopyTooLarge, PendingChange, WorkspaceCopy
 from ...planning.workspace import DEDICATED

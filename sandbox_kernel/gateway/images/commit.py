@@ -13,7 +13,7 @@ from typing import Any
 from ...egress.vault import PLACEHOLDER_PREFIX
 from ...engines import GUEST_ID, Image
 from ...errors import SandboxError
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...planning import Plan, environment, etc
 from ...policy.folders import LAYER, within
 from ...store.snapshots.blobs import Blobs

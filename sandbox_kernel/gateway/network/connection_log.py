@@ -12,7 +12,7 @@ from ...api.network import Decision, LogEntry, Suggestion
 from ...egress.gate import TrafficCount
 from ...policy.hosts import is_peer_link, parse_endpoint
 from ...policy.network import GRANTABLE, entry_for
-from ...store.net_log import NetLog
+from ...store.history import NetLog
 from ..relay import Execution
 
 MAX_ENTRIES = 5000

@@ -26,7 +26,7 @@ from ...policy.remote_policy import RemotePolicy
 from ...policy.rules import Rule, RuleEntry, RuleOverrides
 from ...policy.secrets import read_scope
 from ...store import saved_policy
-from ...store.net_log import NetLog
+from ...store.history import NetLog
 from ...wire.aio import Channel, Duplex
 from ..box.boot import RunningBox
 from ..box.connection import AgentConnection

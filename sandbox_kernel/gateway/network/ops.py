@@ -39,7 +39,7 @@ from ...policy.rules import (
 from ...policy.settings import REQUEST
 from ...policy.values import argument
 from ...store import saved_policy
-from ...store.net_log import MAX_ROWS
+from ...store.history import MAX_NET_ENTRIES
 from ...text import printable, quoted
 from ..call import Call, pair
 from ..children import tree
@@ -54,7 +54,7 @@ async def read(call: Call, request: n.ReadLog) -> n.NetLog:
 
 
 async def suggest(call: Call, request: m.HistoricalRequest) -> n.Suggestion:
-    return await asyncio.to_thread(suggest_rules, await _read_log(call, request, MAX_ROWS))
+    return await asyncio.to_thread(suggest_rules, await _read_log(call, request, MAX_NET_ENTRIES))
 
 
 async def _read_log(call: Call, request: m.HistoricalRequest, limit: int) -> list[n.LogEntry]:

@@ -18,7 +18,7 @@ from ...planning.masking import MaskedFile
 from ...policy import secrets, values
 from ...policy.dotenv import Key
 from ...policy.values import argument
-from ...store.key_records import CredentialChoice
+from ...store.saved_policy import CredentialChoice
 from ...text import printable, quoted
 from ..call import Call, pair
 from ..sandbox.sandbox import Sandbox

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...aio import to_thread_uncancellable
 from ...errors import SandboxError
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...hostfs.transaction import KEPT_DAYS, Backup, Transaction
 from ...planning import Plan, layer_volume
 from ...store.snapshots import kept

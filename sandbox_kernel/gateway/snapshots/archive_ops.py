@@ -14,8 +14,7 @@ from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...api import messages as m
 from ...api import snapshots as s
 from ...errors import SandboxError
-from ...hostfs.errors import translate_os_errors
-from ...hostfs.safe_dir import SafeDir
+from ...hostfs.safe_dir import SafeDir, translate_os_errors
 from ...policy import values
 from ...policy.values import argument
 from ...store.snapshots import archive

@@ -10,8 +10,7 @@ from pathlib import PurePosixPath
 from ...aio import Interrupted, run_until, to_thread_uncancellable
 from ...errors import SandboxError
 from ...hostfs import reviews
-from ...hostfs.errors import translate_os_errors
-from ...hostfs.safe_dir import FileStat
+from ...hostfs.safe_dir import FileStat, translate_os_errors
 from ...hostfs.transaction import Transaction
 from ...hostfs.workspace_copy import WorkspaceCopy
 from ...planning import Plan

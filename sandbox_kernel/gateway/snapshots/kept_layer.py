@@ -15,7 +15,7 @@ from ...aio import to_thread_uncancellable
 from ...engines import Progress
 from ...errors import SandboxError
 from ...hostfs.diff import diff
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...planning import Plan
 from ...policy.folders import LAYER
 from ...store.snapshots import kept

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...aio import to_thread_uncancellable
 from ...api import snapshots as s
 from ...errors import SandboxError, no_sandbox
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...hostfs.settings_files import load_settings
 from ...hostfs.transaction import Transaction
 from ...planning import Plan

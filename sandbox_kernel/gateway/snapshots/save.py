@@ -14,7 +14,7 @@ import msgspec
 
 from ...aio import to_thread_cancellable, to_thread_uncancellable
 from ...errors import SandboxError
-from ...hostfs.errors import translate_os_errors
+from ...hostfs.safe_dir import translate_os_errors
 from ...planning import Plan
 from ...policy.folders import LAYER, WORKSPACE, within
 from ...store.snapshots.blobs import BlobBatch, StorageAllowance

@@ -9,8 +9,8 @@ from ...api import messages as m
 from ...api import snapshots as s
 from ...engines import EngineUnavailable
 from ...errors import SandboxError
-from ...hostfs.errors import translate_os_errors
 from ...hostfs.folders import disk_use
+from ...hostfs.safe_dir import translate_os_errors
 from ...hostfs.settings_files import load_settings
 from ...policy import values
 from ...policy.regions import Region
