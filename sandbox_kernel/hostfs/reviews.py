@@ -22,7 +22,7 @@ from typing import TextIO
 
 from ..api.paths import RuntimePaths, try_lock
 from ..errors import SandboxError
-from ..policy.folders import within
+from ..policy.folders import path_and_parents, within
 from ..text import format_size, printable
 from .folders import remove_tree
 from .safe_dir import FileStat, SafeDir, mode_for_guest_file
@@ -118,8 +118,7 @@ def first_change_within(paths: RuntimePaths, path: str) -> str | None:
 
 def enclosing_reviewed_folder(paths: RuntimePaths, path: str) -> str | None:
     """Return the nearest folder at or above `path` that has a copy, or else the nearest that once had one."""
-    folders = map(str, (PurePosixPath(path), *PurePosixPath(path).parents))
-    reviewed = [folder for folder in folders if review_dir(paths, folder).exists()]
+    reviewed = [folder for folder in path_and_parents(path) if review_dir(paths, folder).exists()]
     return min(reviewed, key=lambda folder: not has_copy(paths, folder), default=None)
 
 

@@ -20,7 +20,7 @@ from typing import Self
 
 from ..errors import SandboxError
 from ..policy.autorun_files import ENVIRONMENT_MARKS, is_in_autorun_file, is_shown_whole, is_unprotected
-from ..policy.folders import NEVER_COPIED, within
+from ..policy.folders import NEVER_COPIED, within, within_any
 from ..text import format_size, printable
 from . import credentials
 from .diff import Baseline, ChangeKind, diff, diff_entry, guest_listing, host_listing
@@ -292,7 +292,7 @@ class WorkspaceCopy:
         return real is None and copy is None
 
     def _is_skipped(self, path: str) -> bool:
-        return path.rpartition("/")[2] in NEVER_COPIED or any(within(path, skipped) for skipped in self._skipped)
+        return path.rpartition("/")[2] in NEVER_COPIED or within_any(path, self._skipped)
 
     def _save(self) -> None:
         record = {

@@ -14,7 +14,7 @@ from ..engines import BoxSpec, Capabilities, EngineRegistry, Mount, writable_mou
 from ..errors import SandboxError
 from ..hostfs import reviews
 from ..hostfs.settings_files import load_for_sandbox
-from ..policy.folders import LAYER, HostFolders, within
+from ..policy.folders import LAYER, HostFolders, within, within_any
 from ..policy.regions import HOST_IMAGE
 from ..policy.settings import Profile, Settings
 from ..store import saved_policy
@@ -338,7 +338,7 @@ class _GuestReach:
         A symlink's own location counts too, since a guest could point it elsewhere.
         """
         locations = {real(path), place_of(path)}
-        is_written = any(within(location, top) for location in locations for top in self.written)
+        is_written = any(within_any(location, self.written) for location in locations)
         return not (is_written or self.write_history.folder_holding(*locations))
 
     def is_unreachable(self, path: str) -> bool:

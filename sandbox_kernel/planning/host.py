@@ -13,7 +13,7 @@ from pathlib import Path
 from ..api.messages import Caller
 from ..api.paths import RuntimePaths
 from ..policy.autorun_files import ENVIRONMENT_MARKS
-from ..policy.folders import SYSTEM, HostFolders, within
+from ..policy.folders import SYSTEM, HostFolders, within, within_any
 from .interpreters import Interpreter, search_path
 
 _PERSONAL = (".ssh", ".gnupg", ".aws", ".kube", ".docker", ".config", ".ipython", ".jupyter", ".jupyterhub", ".pip")
@@ -66,7 +66,7 @@ def find_host_folders(
         (caller.jupyter_folders, "Jupyter's own files"),
         (caller.settings, "the sandbox's settings"),
     ):
-        private_as_written |= {path: what for path in paths if not _within_any(real(path), read_only)}
+        private_as_written |= {path: what for path in paths if not within_any(real(path), read_only)}
     private_as_written[caller.jupyter_runtime] = "Jupyter's own files"
     private_as_written[str(runtime_paths.state)] = "the sandboxes' state"
     private_as_written[str(runtime_paths.runtime.parent)] = "the sandboxes' sockets"
@@ -74,7 +74,7 @@ def find_host_folders(
     links = {link: what for path, what in private_as_written.items() for link in _symlinks_on_the_way(path)}
     # A symlink cannot be made read-only, and whoever can replace it chooses what the host runs.
     for link in (link for path in as_written for link in _symlinks_on_the_way(path)):
-        if not _within_any(link, (*read_only, *programs)):
+        if not within_any(link, (*read_only, *programs)):
             links[link] = "programs that run outside the sandbox"
     return HostFolders(homes, private, programs, sources, links)
 
@@ -102,10 +102,6 @@ def _kernel_prefixes(jupyter_folders: Iterable[str]) -> Iterator[str]:
                 has_gone = wrapped and "/bin/python" in program and not os.path.exists(program)
                 if os.path.isabs(programs) and (has_gone or is_environment(os.path.dirname(programs))):
                     yield os.path.dirname(programs)
-
-
-def _within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
 
 
 def _symlinks_on_the_way(path: str) -> list[str]:

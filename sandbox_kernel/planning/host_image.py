@@ -14,7 +14,7 @@ from ..engines import EngineRegistry, Mask, Mount
 from ..errors import SandboxError
 from ..hostfs.credentials import credential_files_in
 from ..hostfs.symlinks import resolve
-from ..policy.folders import HostFolders, outermost, within
+from ..policy.folders import HostFolders, outermost, within, within_any
 from ..policy.regions import HOST_IMAGE
 from ..policy.settings import Settings
 from ..store.write_history import GuestWriteHistory
@@ -136,7 +136,7 @@ def host_image(
     hidden = existing_real(hidden)
     # The environment may itself lie in a hidden folder, as a conda environment does in its base's `envs`.
     for path in hidden:
-        if any(within(path, target) for target in targets):
+        if within_any(path, targets):
             inner = outermost(used for used in in_use if within(used, path))
             mounts += [Mount(used, used) for used in inner if not within(used, workspace)]
     return HostImage(list(dict.fromkeys(mounts)), links, hidden, notes, conda)

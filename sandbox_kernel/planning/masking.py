@@ -27,7 +27,7 @@ from ..policy import credential_files
 from ..policy.autorun_files import is_shown_whole
 from ..policy.credential_files import CredentialKind, kind_of
 from ..policy.dotenv import Key, Masked
-from ..policy.folders import NEVER_COPIED, within
+from ..policy.folders import NEVER_COPIED, within, within_any
 from ..policy.secrets import PLACEHOLDER_PREFIX
 from ..store.saved_policy import CredentialChoice, KeyRecords
 from ..text import printable
@@ -58,7 +58,7 @@ class SharedFolder:
 
     def holds(self, path: str) -> bool:
         """Return True if a path is in this folder, and not in one that is mounted apart."""
-        return within(path, self.real) and not any(within(path, other) for other in self.mounted_apart)
+        return within(path, self.real) and not within_any(path, self.mounted_apart)
 
     def name_of(self, path: str) -> str:
         """Return a path relative to this folder, or the file's own name if a single file is shared."""
@@ -75,7 +75,7 @@ class SharedFolder:
         )
 
     def is_protected(self, path: str) -> bool:
-        return any(within(path, other) for other in self.protected)
+        return within_any(path, self.protected)
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,7 @@ class MaskedFiles:
         with self._lock:
             tops = (*self._inodes, *(f"{shared.copy}/files" for shared in self._shared if shared.copy))
             found = inode_at(path)
-            return found is not None and found[1] == inode and any(within(path, top) for top in tops)
+            return found is not None and found[1] == inode and within_any(path, tops)
 
     def stand_in_mounts(self, *only: SharedFolder) -> list[StandInMount]:
         """List where each stand-in must go. In a private copy, this creates the empty files that they cover."""
@@ -257,7 +257,7 @@ class MaskedFiles:
                 self._findings[top] = found
                 self._add_candidates((path, kind_of(path)) for path in found.credentials)
                 self._drop_candidates(top, set(found.credentials))
-        examined = {path for path in self._candidates if any(within(path, top) for top in moved_away)}
+        examined = {path for path in self._candidates if within_any(path, moved_away)}
         # Examining a symlink or a hard link can add more candidates.
         while pending := [path for path in self._candidates if path not in examined]:
             examined.update(pending)

@@ -13,7 +13,17 @@ from ..errors import SandboxError
 from ..hostfs.symlinks import resolve
 from ..hostfs.workspace_copy import WorkspaceCopy
 from ..policy.autorun_files import is_in_autorun_file
-from ..policy.folders import SYSTEM, WORKSPACE, HostFolders, between, outermost, with_home, within
+from ..policy.folders import (
+    SYSTEM,
+    WORKSPACE,
+    HostFolders,
+    between,
+    outermost,
+    overlaps_any,
+    with_home,
+    within,
+    within_any,
+)
 from ..policy.host_resources import MountSpec
 from ..store.folder_move import FolderMove
 from ..store.write_history import GuestWriteHistory
@@ -64,9 +74,9 @@ def check_mount(
         raise refuse("the host runs what is in it", "Mount it read-only, or use `unprotect`.")
     if source == workspace or (writable and within(workspace, source)):
         raise refuse("it is, or holds, the workspace", "Use the settings `workspace` and `workspace_root` for that.")
-    if target == "/tmp" or any(within(target, path) or within(path, target) for path in SYSTEM):
+    if target == "/tmp" or overlaps_any(target, SYSTEM):
         raise refuse(f"the sandbox has its own {target}", "Give it another target, such as /data.")
-    if target != source and any(within(target, path) or within(path, target) for path in (workspace, WORKSPACE)):
+    if target != source and overlaps_any(target, (workspace, WORKSPACE)):
         raise refuse(
             f"{target} overlaps the workspace", "Give it another target, such as /data, and make a symlink to that."
         )
@@ -201,7 +211,7 @@ class MountPlan:
         for place in (space.alias, WORKSPACE):
             # A second path must not overlap another mount, or its mount point would be made in the user's folder.
             taken = (*places, *(mount.target for mount in fixed), *(extra.target for extra in outer))
-            if place and not any(within(place, other) or within(other, place) for other in taken):
+            if place and not overlaps_any(place, taken):
                 places.append(place)
         self._pin(space.path)
         folders = [self._inspect(extra.source, [extra.target], extra.writable) for extra in outer]
@@ -344,7 +354,7 @@ class MountPlan:
 
         Each folder on the way to a mount becomes a mount too, so that the guest cannot rename it.
         """
-        protected = [path for path in protected if not any(within(path, other) for other in mounted_elsewhere)]
+        protected = [path for path in protected if not within_any(path, mounted_elsewhere)]
         self.protected += protected
         parents = (parent for path in outermost((*protected, *mounted_elsewhere)) for parent in between(real, path))
         for below in dict.fromkeys(parent.removeprefix(real) for parent in parents):

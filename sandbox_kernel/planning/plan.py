@@ -15,7 +15,7 @@ from ..api.paths import RuntimePaths
 from ..egress.vault import Secret
 from ..engines import Box, BoxSpec, Capabilities, Limits, Mount
 from ..errors import SandboxError
-from ..policy.folders import within
+from ..policy.folders import within_any
 from ..policy.regions import Region
 from ..policy.settings import Profile, Settings
 from ..text import printable
@@ -166,7 +166,7 @@ class Plan:
         read_only = [extra.source for extra in self.extra_mounts if not extra.writable]
         paths = (*self.mount_plan.protected, *read_only, *(mask.hidden for mask in self.box.spec.masks))
         paths += tuple(stand_in.real for stand_in in self.mount_plan.stand_in_mounts)
-        return [path for path in paths if any(within(path, top) for top in self.exposed)]
+        return [path for path in paths if within_any(path, self.exposed)]
 
     def write_files(self) -> None:
         """Create the layer's folder and the guest's /etc. This blocks; call it in a thread."""

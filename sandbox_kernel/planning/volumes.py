@@ -8,7 +8,7 @@ from pathlib import Path
 from ..api.paths import digest
 from ..engines import GUEST_ID, BoxSpec, Capabilities, Mount, Volume
 from ..errors import SandboxError
-from ..policy.folders import LAYER, within
+from ..policy.folders import LAYER, within, within_any
 from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory
 from ..text import printable
@@ -96,7 +96,7 @@ def refuse_extras(extras: Sequence[ExtraMount], profile: Profile) -> None:
 
 def is_shared(path: str, capabilities: Capabilities) -> bool:
     """Return True if the engine can mount this path after all, as through a claim that both machines have."""
-    return any(within(path, folder) for folder in capabilities.shared)
+    return within_any(path, capabilities.shared)
 
 
 def ids_for_mounting(space: Workspace, mount_plan: MountPlan, capabilities: Capabilities) -> tuple[int, int] | None:
@@ -141,7 +141,7 @@ def without_mounts(
     environments = relative(filter(is_environment, autorun_files))
     unsent = (*relative(hidden), *environments)
     folders = relative(filter(os.path.isdir, mount_plan.protected))
-    folders = tuple(path for path in folders if not any(within(path, other) for other in unsent))
+    folders = tuple(path for path in folders if not within_any(path, unsent))
     is_user_folder = space.shared and top.source == space.path
     workspace = SyncedVolume(
         top.source,

@@ -4,12 +4,11 @@ import logging
 import os
 import stat
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 
 from ..errors import SandboxError
 from ..hostfs.file_info import path_on_disk
 from ..hostfs.symlinks import resolve
-from ..policy.folders import WORKSPACE, HostFolders
+from ..policy.folders import WORKSPACE, HostFolders, path_and_parents
 from ..policy.settings import Profile
 from ..store.write_history import GuestWriteHistory
 from .pins import PinnedPath
@@ -81,7 +80,7 @@ def _choose(requested: str, folder: str, profile: Profile, host: HostFolders) ->
 
 def _project(space: Workspace, host: HostFolders) -> Workspace:
     """Widen a workspace to the repository that holds it, if there is one that is safe to share."""
-    folders = map(str, (space.path, *PurePosixPath(space.path).parents))
+    folders = path_and_parents(space.path)
     top = next(
         (folder for folder in folders if any(os.path.lexists(f"{folder}/{name}") for name in (".git", ".hg"))), None
     )

@@ -28,6 +28,21 @@ def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def overlaps_any(path: str, others: Iterable[str]) -> bool:
+    """Return True if `path` is within one of the others, or holds one."""
+    return any(within(path, other) or within(other, path) for other in others)
+
+
+def path_and_parents(path: str) -> list[str]:
+    """List a path and each folder above it, nearest first."""
+    pure = PurePosixPath(path)
+    return list(map(str, (pure, *pure.parents)))
+
+
 def with_home(path: str, home: str) -> str:
     """Replace a leading ~ in a path by `home`."""
     return home + path[1:] if path.partition("/")[0] == "~" else path
@@ -83,7 +98,7 @@ class HostFolders:
             return why
         if what := next((what for private, what in self.private.items() if within(path, private)), None):
             return f"lies among {what}"
-        if any(within(path, folder) or within(folder, path) for folder in _DEVICES_AND_SOCKETS):
+        if overlaps_any(path, _DEVICES_AND_SOCKETS):
             return "belongs to the system"
         return None
 
@@ -91,11 +106,11 @@ class HostFolders:
         """Say why this folder cannot be shared for writing. Code strictly inside it is made read-only instead."""
         if why := self.unsafe_to_mount(folder):
             return why
-        if any(within(folder, path) or within(path, folder) for path in SYSTEM):
+        if overlaps_any(folder, SYSTEM):
             return "belongs to the system"
         if what := next((what for path, what in self.links.items() if within(path, folder)), None):
             return f"holds a symlink to {what}"
-        if any(within(folder, path) for path in self.programs):
+        if within_any(folder, self.programs):
             return "holds programs that run outside the sandbox"
         if folder in self.sources:
             return "is a folder that Python outside the sandbox imports from"

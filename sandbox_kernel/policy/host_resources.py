@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..text import quoted
 from . import values
-from .folders import LAYER, SYSTEM, WORKSPACE, within
+from .folders import LAYER, SYSTEM, WORKSPACE, overlaps_any
 
 MAX_MOUNTS = 100
 _MOUNT_KEYS = ("source", "target", "mode")
@@ -91,7 +91,7 @@ def _read_volume(target: str, text: str) -> VolumeSpec:
     writable = not colon or values.choice("ro", "rw")(mode) == "rw"
     if target == LAYER and not writable:
         raise ValueError(f"{LAYER} must be writable. To start many sandboxes from the same files, use a snapshot")
-    is_taken = any(within(target, path) or within(path, target) for path in (*SYSTEM, WORKSPACE))
+    is_taken = overlaps_any(target, (*SYSTEM, WORKSPACE))
     if target != LAYER and (is_taken or target == "/tmp"):
         raise ValueError(f'the sandbox has its own {quoted(target)}. Choose another path, such as "/data"')
     return VolumeSpec(values.name(name), target, writable)

@@ -11,7 +11,7 @@ import sqlite3
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +20,7 @@ from ..api.network import LogEntry
 from ..api.paths import RuntimePaths
 from ..api.telemetry import Events, SandboxEvent, SandboxUsage, UsageAmounts
 from ..hostfs.folders import disk_use
+from ..policy.folders import path_and_parents
 from ..policy.quotas import Quota, QuotaStatus
 from .database import Database
 
@@ -334,8 +335,8 @@ class NetLog(Database):
 
     def of_folder(self, path: str, limit: int) -> list[LogEntry]:
         """Return the latest entries of the nearest workspace at or above `path` that has any."""
-        folders = (PurePosixPath(path), *PurePosixPath(path).parents)
-        return next(filter(None, (self._last("folder", os.fsencode(folder), limit) for folder in folders)), [])
+        found = (self._last("folder", os.fsencode(folder), limit) for folder in path_and_parents(path))
+        return next(filter(None, found), [])
 
     def _last(self, column: str, value: object, limit: int) -> list[LogEntry]:
         rows: Sequence[tuple[str]] = self.query(
