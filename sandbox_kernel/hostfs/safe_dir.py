@@ -33,7 +33,7 @@ CASE_COLLISION = "On this disk, a name that differs only in letter case is taken
 TEMPORARY_NAME = re.compile(re.escape(DRAFT_PREFIX) + "[0-9a-f]{12}")
 """Matches the name of a file that we have not finished writing."""
 
-_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CREATE_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _O_PATH = getattr(os, "O_PATH", 0)
 _FICLONE = 0x40049409
@@ -140,7 +140,7 @@ class SafeDir:
         self._top = os.open("/", os.O_RDONLY | _O_PATH)
         try:
             for name in filter(None, path.split("/")):
-                inner = os.open(name, _OPEN_FOLDER | _O_PATH, dir_fd=self._top)
+                inner = os.open(name, OPEN_FOLDER | _O_PATH, dir_fd=self._top)
                 os.close(self._top)
                 self._top = inner
         except OSError as error:
@@ -207,12 +207,8 @@ class SafeDir:
         if not path:
             os.chmod(f"/proc/self/fd/{self._top}", 0o700)
             return
-        with self._open_parent(path) as (folder, name):
-            descriptor = os.open(name, _OPEN_FOLDER | _O_PATH, dir_fd=folder)
-        try:
+        with self._open_parent(path) as (folder, name), opened(name, OPEN_FOLDER | _O_PATH, folder) as descriptor:
             os.chmod(f"/proc/self/fd/{descriptor}", stat.S_IMODE(os.fstat(descriptor).st_mode) | 0o700)
-        finally:
-            os.close(descriptor)
 
     def stat(self, path: str) -> FileStat | None:
         """Return the stat of `path` itself, or None if it does not exist."""
@@ -258,7 +254,7 @@ class SafeDir:
         Raise OSError, and change nothing, if the original's stat is not `expected` once it has been read.
         """
         with self._open_parent(path, create=True) as (folder, name):
-            with _replacing(folder, name) as temporary:
+            with replacing_entry(folder, name) as temporary:
                 if expected.is_symlink:
                     os.symlink(source.read_symlink(path), temporary, dir_fd=folder)
                 else:
@@ -275,7 +271,7 @@ class SafeDir:
 
     def make_symlink(self, path: str, target: str, modified: int) -> None:
         """Create a symlink. It replaces anything at `path` except a folder."""
-        with self._open_parent(path, create=True) as (folder, name), _replacing(folder, name) as temporary:
+        with self._open_parent(path, create=True) as (folder, name), replacing_entry(folder, name) as temporary:
             os.symlink(target, temporary, dir_fd=folder)
             os.utime(temporary, ns=(modified, modified), dir_fd=folder, follow_symlinks=False)
 
@@ -312,12 +308,12 @@ class SafeDir:
         *folders, name = path.split("/")
         if {"", ".."} & {*folders, name}:
             raise OSError(errno.EINVAL, "It is not a path inside the folder", path)
-        descriptor = os.open(".", _OPEN_FOLDER, dir_fd=self._top)
+        descriptor = os.open(".", OPEN_FOLDER, dir_fd=self._top)
         try:
             for folder in folders:
                 if create:
                     self._ensure_folder(descriptor, folder)
-                inner = os.open(folder, _OPEN_FOLDER, dir_fd=descriptor)
+                inner = os.open(folder, OPEN_FOLDER, dir_fd=descriptor)
                 os.close(descriptor)
                 descriptor = inner
             yield descriptor, name
@@ -382,7 +378,17 @@ def mode_for_guest_file(existing: FileStat | None, guest_file: FileStat) -> int:
 
 
 @contextlib.contextmanager
-def _replacing(folder: int, name: str) -> Iterator[str]:
+def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY, folder: int | None = None) -> Iterator[int]:
+    """Yield a descriptor of `path`, which may be relative to an open folder, and close it afterwards."""
+    descriptor = os.open(path, flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing_entry(folder: int, name: str) -> Iterator[str]:
     """Yield a temporary name to create, and then rename it to `name`. After a failure, remove it."""
     temporary = draft_name()
     try:

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..api.messages import Caller
 from ..engines import Mount
 from ..errors import SandboxError
-from ..hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES
+from ..hostfs.safe_dir import MAX_DEPTH, MAX_ENTRIES, OPEN_FOLDER, opened, replacing_entry
 from ..hostfs.symlinks import resolve
 from ..policy.folders import HostFolders, with_home, within
 from ..policy.host_resources import CACHE_STORES, HOST_CACHES, OWN_CACHES, TOKEN_FILES, CacheStore
@@ -108,8 +108,7 @@ class _SymlinkFarm:
     def populate(self, layer: Path) -> bool:
         """Add what the layer lacks, and update its outdated small files. Return False if the cache was too large."""
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-            folder = os.open(layer, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, folder)
+            folder = stack.enter_context(opened(layer, os.O_RDONLY | os.O_DIRECTORY))
             for name in filter(None, (self._store.name, self._store.inner)):
                 folder = stack.enter_context(_open_or_create(folder, name))
             self._fill(folder, "", is_fixed=False)
@@ -170,27 +169,17 @@ def _is_small_file(entry: os.DirEntry[str]) -> bool:
     return entry.is_file(follow_symlinks=False) and entry.stat().st_size <= _MAX_COPIED_BYTES
 
 
-@contextlib.contextmanager
-def _open_or_create(parent: int, name: str) -> Iterator[int]:
+def _open_or_create(parent: int, name: str) -> contextlib.AbstractContextManager[int]:
     with contextlib.suppress(FileExistsError):
         os.mkdir(name, dir_fd=parent)
-    folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    try:
-        yield folder
-    finally:
-        os.close(folder)
+    return opened(name, OPEN_FOLDER, parent)
 
 
 def _copy_file(entry: os.DirEntry[str], folder: int) -> None:
     data = Path(entry.path).read_bytes()
     status = entry.stat()
-    temporary = draft_name()
-    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, status.st_mode & 0o755, dir_fd=folder)
-    try:
+    with replacing_entry(folder, entry.name) as temporary:
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, status.st_mode & 0o755, dir_fd=folder)
         with open(descriptor, "wb") as file:
             file.write(data)
         os.utime(temporary, ns=(status.st_mtime_ns, status.st_mtime_ns), dir_fd=folder, follow_symlinks=False)
-        os.replace(temporary, entry.name, src_dir_fd=folder, dst_dir_fd=folder)
-    except OSError:
-        os.unlink(temporary, dir_fd=folder)
-        raise

@@ -24,6 +24,7 @@ from typing import IO
 from ...api.paths import try_lock
 from ...errors import SandboxError
 from ...hostfs.folders import remove_tree
+from ...hostfs.safe_dir import opened
 from . import manifest as manifests
 from .manifest import Manifest, ManifestEntry
 
@@ -218,22 +219,13 @@ def flush(folder: Path, paths: list[str] | None = None) -> None:
     """Write `paths` to the disk. For many paths or None, sync the whole file system of `folder`, which is quicker."""
     if paths is None or len(paths) > _MAX_FSYNCS:
         syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", lambda _: os.sync())
-        with _opened(str(folder)) as descriptor:
+        with opened(folder) as descriptor:
             if syncfs(descriptor):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return
     for path in paths:
-        with _opened(path) as descriptor:
+        with opened(path) as descriptor:
             os.fsync(descriptor)
-
-
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def damaged_store_error(path: object) -> SandboxError:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import SandboxError
-from ...hostfs.safe_dir import SafeDir, copy_content
+from ...hostfs.safe_dir import OPEN_FOLDER, SafeDir, copy_content, opened
 from ...text import printable
 from . import manifest as manifests
 from .blobs import BlobBatch, Blobs, damaged_store_error
@@ -24,7 +24,6 @@ from .manifest import Manifest, ManifestEntry
 DigestCache = dict[tuple[int, int], ManifestEntry]
 """The entries of files that have been read, by inode and change time. No guest can set that time."""
 
-_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TICK = 20_000_000
 """In nanoseconds. A file that changed this recently could change again and keep its change time."""
 _SYNC_FILE_RANGE = getattr(ctypes.CDLL(None), "sync_file_range", None)
@@ -102,19 +101,15 @@ class FolderCapture:
                 "link", 0o777, 0, status.st_mtime_ns, os.readlink(name, dir_fd=folder)
             )
         elif stat.S_ISDIR(status.st_mode):
-            inner = os.open(name, _OPEN_FOLDER, dir_fd=folder)
-            try:
+            with opened(name, OPEN_FOLDER, folder) as inner:
                 self._check_readable(os.fstat(inner), stat.S_IROTH | stat.S_IXOTH)
                 self._manifest[path] = manifests.entry("folder", status.st_mode, 0, status.st_mtime_ns)
                 if self._hidden is not None and _is_opaque(inner):
                     self._hidden.add(path)
                 self._walk(inner, f"{path}/")
-            finally:
-                os.close(inner)
 
     def _read(self, folder: int, name: str, listed: os.stat_result) -> ManifestEntry:
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
-        try:
+        with opened(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, folder) as descriptor:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, "It is no longer a file")
@@ -123,8 +118,6 @@ class FolderCapture:
             like = manifests.entry("file", status.st_mode, status.st_size, status.st_mtime_ns)
             self._size += status.st_size - listed.st_size
             return self._batch.add(lambda count: os.read(descriptor, count), like)
-        finally:
-            os.close(descriptor)
 
     def _check_readable(self, status: os.stat_result, by_others: int) -> None:
         if self._owner not in (None, status.st_uid) and status.st_mode & by_others != by_others:
@@ -155,8 +148,7 @@ def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = Fal
     """
     seen: DigestCache = {}
     target.mkdir(0o755)
-    top = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened(target, os.O_RDONLY | os.O_DIRECTORY) as top:
         room = shutil.disk_usage(target).free // 2
         for path, entry in manifest.items():
             if entry.kind == "folder":
@@ -173,8 +165,6 @@ def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = Fal
                 os.chmod(path, entry.mode, dir_fd=top)
             if entry.kind != "file":
                 os.utime(path, ns=(entry.modified, entry.modified), dir_fd=top, follow_symlinks=False)
-    finally:
-        os.close(top)
     return seen
 
 

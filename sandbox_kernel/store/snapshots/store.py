@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...errors import SandboxError, suggest
 from ...hostfs.folders import disk_use, remove_tree
-from ...hostfs.safe_dir import translate_os_errors
+from ...hostfs.safe_dir import opened, translate_os_errors
 from ...text import printable, quoted
 from . import kept
 from .blobs import BlobBatch, Blobs, StorageAllowance, charged_size, flush
@@ -227,12 +227,9 @@ class Volumes:
     @contextlib.contextmanager
     def locked(self, volume: VolumeRecord) -> Iterator[None]:
         """Hold an exclusive lock on a volume, against every other process that calls this."""
-        descriptor = os.open(self.top / volume.place, os.O_RDONLY)
-        try:
+        with opened(self.top / volume.place) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
-        finally:
-            os.close(descriptor)
 
     def drop_if_unused(self, place: str) -> None:
         """Delete a kept layer that no sandbox uses, if it holds nothing worth keeping."""
