@@ -257,10 +257,6 @@ class WorkspaceCopy:
         baseline = self._baselines.get(path, Baseline())
         return diff_entry(path, baseline.guest, copy, functools.partial(self._has_baseline_content, self.files))
 
-    def _change_in_real_folder(self, path: str, real: FileStat | None) -> ChangeKind | None:
-        baseline = self._baselines.get(path, Baseline())
-        return diff_entry(path, baseline.host, real, functools.partial(self._has_baseline_content, self.real))
-
     def _pending_change(
         self, path: str, kind: ChangeKind, copy: FileStat | None, is_in_environment: bool
     ) -> PendingChange | None:
@@ -274,7 +270,8 @@ class WorkspaceCopy:
             held = "the host runs such files; list it in `unprotect` to allow that"
         elif copy and not copy.is_file:
             held = "only regular files are applied"
-        is_conflict = self._change_in_real_folder(path, real) is not None
+        agreed = self._baselines.get(path, Baseline()).host
+        is_conflict = bool(diff_entry(path, agreed, real, functools.partial(self._has_baseline_content, self.real)))
         return PendingChange(path, real, copy, kind, is_conflict, held)
 
     def _has_baseline_content(self, side: SafeDir, path: str, old: FileStat, new: FileStat) -> bool:

@@ -40,7 +40,7 @@ class OutputBudget:
 
         `request` is that message's id, for `owes`.
         """
-        self._left: float = BURST
+        self.left: float = BURST
         self._left_for_redraws: float = REDRAW_BURST
         self._reserves = {"error": RESERVE, "status": RESERVE, "capture": RESERVE}
         self._checked = self._clock()
@@ -58,18 +58,14 @@ class OutputBudget:
                 return True
         return False
 
-    @property
-    def left(self) -> float:
-        return self._left
-
     def spend(self, cost: int) -> None:
         """Count output that was sent without a call to `admits`."""
-        self._left = max(0, self._left - cost)
+        self.left = max(0, self.left - cost)
 
     def refund(self, cost: int) -> None:
         """Count output as cleared or replaced, and no longer as shown."""
         cost = min(cost, BURST)
-        self._left = min(BURST, self._left + cost)
+        self.left = min(BURST, self.left + cost)
         self._left_for_redraws -= cost
 
     def admits_output(self, size: int) -> bool:
@@ -81,8 +77,8 @@ class OutputBudget:
         """Count a message and return True if it fits in the allowance, or else in the reserve for its type."""
         self._refill()
         cost = size + COST_PER_MESSAGE
-        if cost <= self._left:
-            self._left -= cost
+        if cost <= self.left:
+            self.left -= cost
             return True
         # The last message may overdraw a reserve, so that an error of any size gets through.
         if self._reserves.get(type, 0) > 0:
@@ -94,5 +90,5 @@ class OutputBudget:
         now = self._clock()
         refill = (now - self._checked) * REFILL_PER_SECOND
         self._checked = now
-        self._left = min(BURST, self._left + refill)
+        self.left = min(BURST, self.left + refill)
         self._left_for_redraws = min(REDRAW_BURST, self._left_for_redraws + refill)

@@ -6,7 +6,7 @@ has a limit too.
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from .bundles import as_dict, as_list
 
@@ -18,7 +18,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class _RecentDict(dict[Key, Value], Generic[Key, Value]):
+class _RecentDict(dict[Key, Value]):
     """A dictionary that forgets its oldest entries, for keys that the guest chooses."""
 
     def put(self, key: Key, value: Value) -> None:

@@ -65,17 +65,16 @@ def choose(requested: str, profile: Profile, host: HostFolders, write_history: G
         )
     tidied = "/" + os.path.normpath(requested).lstrip("/")
     resolved = resolve(tidied, write_history)
-    return replace(_choose(tidied, path_on_disk(resolved), profile, host), wanted=requested, resolved=resolved)
-
-
-def _choose(requested: str, folder: str, profile: Profile, host: HostFolders) -> Workspace:
+    folder = path_on_disk(resolved)
     if why := host.unsafe_to_write(folder):
-        return _dedicated(folder, why, profile.workspace, host)
-    _create(folder)
-    space = Workspace(
-        folder, PinnedPath(folder).inode, True, profile.workspace, alias=requested if requested != folder else None
-    )
-    return _project(space, host) if profile.workspace_root == "project" else space
+        space = _dedicated(folder, why, profile.workspace, host)
+    else:
+        _create(folder)
+        alias = tidied if tidied != folder else None
+        space = Workspace(folder, PinnedPath(folder).inode, True, profile.workspace, alias=alias)
+        if profile.workspace_root == "project":
+            space = _project(space, host)
+    return replace(space, wanted=requested, resolved=resolved)
 
 
 def _project(space: Workspace, host: HostFolders) -> Workspace:

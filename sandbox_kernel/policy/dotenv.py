@@ -119,7 +119,7 @@ def mask(
 
     def without_stray_keys(part: str) -> str:
         nonlocal has_stray_keys
-        shown = hide_keys(part, is_template)
+        shown = _hide_keys(part, is_template)
         has_stray_keys |= shown != part
         return shown
 
@@ -144,7 +144,7 @@ def mask(
     return Masked("".join(pieces), keys, bool(keys) or has_stray_keys)
 
 
-def hide_keys(text: str, is_template: bool = False) -> str:
+def _hide_keys(text: str, is_template: bool) -> str:
     """Hide whatever looks like a key in text of no known form, such as a comment."""
     spans = [*_random_spans(text), *_url_passwords(text), *_inner_keys(text, to_end_of_line=True)]
     spans += _keys_in_sentences(text)

@@ -235,13 +235,13 @@ def read_document(path: str, document: Mapping[str, Any]) -> SettingsFile:
     sections: dict[str, Mapping[str, Any]] = {}
     for section, body in document.items():
         if section == "profiles":
-            for name, keys in _read(path, section, values.table, body).items():
+            for name, keys in read_key(path, section, values.table, body).items():
                 profiles[name] = _read_profile(path, name, keys)
         elif section == "regions":
             # The keys are kept as well, since another file's [kubernetes] may have to go under them.
             region_keys = {}
-            for name, keys in _read(path, section, values.table, body).items():
-                _read(path, section, values.name, name)
+            for name, keys in read_key(path, section, values.table, body).items():
+                read_key(path, section, values.name, name)
                 region_keys[name] = _read_region(path, f"regions.{name}", keys)
             sections["region_keys"] = region_keys
             sections[section] = {name: regions.build(keys, {}) for name, keys in region_keys.items()}
@@ -255,7 +255,7 @@ def read_document(path: str, document: Mapping[str, Any]) -> SettingsFile:
 def _read_profile(path: str, name: str, body: object) -> dict[str, object]:
     if name in PROFILE and not isinstance(body, dict):  # a profile's key, written directly under [profiles]
         raise _unknown_key(path, f"profiles.{name}", name, {})
-    _read(path, "profiles", values.name, name)
+    read_key(path, "profiles", values.name, name)
     keys = read_table(path, f"profiles.{name}", PROFILE, body)
     if name == DEFAULT_PROFILE and "inherit" in keys:
         message = f"In {path}, the default profile sets `inherit`, and has nothing to inherit from."
@@ -265,7 +265,7 @@ def _read_profile(path: str, name: str, body: object) -> dict[str, object]:
 
 def _read_region(path: str, table_name: str, body: object) -> dict[str, object]:
     keys = read_table(path, table_name, {**regions.REGION_KEYS, **regions.CLUSTER_KEYS}, body)
-    _read(path, table_name, lambda _: regions.build(keys, {}), body)
+    read_key(path, table_name, lambda _: regions.build(keys, {}), body)
     return keys
 
 
@@ -292,15 +292,16 @@ def read_toml(path: str, data: bytes) -> dict[str, Any]:
 def read_table(path: str, table_name: str, readers: Readers, body: object) -> dict[str, object]:
     """Read each key of a table with its reader, and refuse an unknown key."""
     keys = {}
-    for key, value in _read(path, table_name, values.table, body).items():
+    for key, value in read_key(path, table_name, values.table, body).items():
         full_key = f"{table_name}.{key}" if table_name else key
         if key not in readers:
             raise _unknown_key(path, full_key, key, readers)
-        keys[key] = _read(path, full_key, readers[key], value)
+        keys[key] = read_key(path, full_key, readers[key], value)
     return keys
 
 
-def _read(path: str, key: str, reader: Callable[[object], Any], value: object) -> Any:
+def read_key(path: str, key: str, reader: Callable[[object], Any], value: object) -> Any:
+    """Read one key's value. Turn a ValueError into a SandboxError that names the file and the key."""
     try:
         return reader(value)
     except ValueError as error:

@@ -125,15 +125,13 @@ def parse(path: str, data: bytes) -> ServiceSettings:
     service = ServiceOptions(**keys)
     if service.shard > service.shards:
         raise _settings_error(path, "service.shard is more than service.shards", "Number the shards from 1.")
-    group_tables = schema.read_table(
-        path, "", {"groups": _group_table}, {"groups": document.pop("groups", {EVERYONE: {}})}
-    )
+    group_tables = schema.read_key(path, "groups", _group_table, document.pop("groups", {EVERYONE: {}}))
     file = schema.read_document(path, document)
     _check_sections(path, "", file.sections)
     for name, own in file.profiles.items():
         if unusable := own.keys() - set(_PROFILE_KEYS):
             raise _user_only_error(path, f"profiles.{name}.{min(unusable)}")
-    groups = {name: _group(file, name, body) for name, body in values.table(group_tables["groups"]).items()}
+    groups = {name: _group(file, name, body) for name, body in group_tables.items()}
     parsed = ServiceSettings(service, file, groups)
     for choice in parsed.every_choice():
         _check_profile(path, choice.profile, parsed.resolve(choice))

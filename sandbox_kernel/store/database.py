@@ -389,7 +389,7 @@ def explain(path: Path, error: sqlite3.Error | OSError) -> SandboxError:
     cause = str(error)
     if code == sqlite3.SQLITE_BUSY:
         hint = "Close the program that has it open, such as a `sqlite3` shell, and try again."
-    elif code == sqlite3.SQLITE_FULL or _is_full(path.parent, error):
+    elif code == sqlite3.SQLITE_FULL or _is_full(path.parent, error, code):
         with contextlib.suppress(OSError):
             (path.parent / _RESERVE_NAME).unlink()
         cause = "its disk is full"
@@ -401,11 +401,11 @@ def explain(path: Path, error: sqlite3.Error | OSError) -> SandboxError:
     return SandboxError("store_failed", f"The sandbox store {path} cannot be used: {cause}.", hint)
 
 
-def _is_full(folder: Path, error: sqlite3.Error | OSError) -> bool:
+def _is_full(folder: Path, error: sqlite3.Error | OSError, code: int) -> bool:
     """Return whether a lack of space is the cause. SQLite does not say so when it cannot create its journal."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR):
+    if code not in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR):
         return False
     try:
         disk = os.statvfs(folder)

@@ -339,7 +339,5 @@ class NetLog(Database):
         return next(filter(None, found), [])
 
     def _last(self, column: str, value: object, limit: int) -> list[LogEntry]:
-        rows: Sequence[tuple[str]] = self.query(
-            f"SELECT entry FROM entries WHERE {column} = ? ORDER BY rowid DESC LIMIT ?", value, limit
-        )
+        rows = self.query(f"SELECT entry FROM entries WHERE {column} = ? ORDER BY rowid DESC LIMIT ?", value, limit)
         return [msgspec.json.decode(entry, type=LogEntry) for (entry,) in reversed(rows)]

@@ -42,21 +42,9 @@ _SINGLE_STEPS = 5000
 _LAST_ROWID = (1 << 63) - 1
 
 
-def tables_of(database: sqlite3.Connection) -> list[str]:
+def _tables_of(database: sqlite3.Connection) -> list[str]:
     rows = database.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'")
     return [name for (name,) in rows]
-
-
-def salvage(copy: Path, target: sqlite3.Connection, empty: bytes) -> set[str]:
-    """Add the rows of `copy` that `target` lacks. Return the tables that could not be read whole.
-
-    `copy` is changed. `empty` is the content of a database with the same tables and no rows. If the first page of
-    `copy` is lost, that of `empty` stands in for it, since the tables begin on the same pages in both.
-    """
-    if not _has_tables(copy):
-        _replace_first_page(copy, empty)
-    with _open_leniently(copy) as source:
-        return {table for table in tables_of(target) if not _copy_table(source, target, table)}
 
 
 def _open_leniently(path: Path) -> contextlib.closing[sqlite3.Connection]:
@@ -69,7 +57,7 @@ def _open_leniently(path: Path) -> contextlib.closing[sqlite3.Connection]:
 def _has_tables(path: Path) -> bool:
     try:
         with _open_leniently(path) as database:
-            return bool(tables_of(database))
+            return bool(_tables_of(database))
     except (sqlite3.Error, UnicodeError):
         return False
 
@@ -245,13 +233,20 @@ def _start_from_backup(database: Database, target: sqlite3.Connection) -> bool:
 
 
 def _add_readable_rows(path: Path, copy: Path, target: sqlite3.Connection, empty: bytes) -> set[str]:
-    """Salvage rows from a copy of the damaged file, which stays as it was. Return the tables that are incomplete."""
+    """Salvage rows from a copy of the damaged file, which stays as it was. Return the tables that are incomplete.
+
+    Only the rows that `target` lacks are added. `empty` is the content of a database with the same tables and no rows.
+    If the copy's first page is lost, that of `empty` stands in for it, since the tables begin on the same pages.
+    """
     if not path.exists():
-        return set(tables_of(target))
+        return set(_tables_of(target))
     shutil.copyfile(path, copy)
     if journal_of(path).exists():
         shutil.copyfile(journal_of(path), journal_of(copy))
-    return salvage(copy, target, empty)
+    if not _has_tables(copy):
+        _replace_first_page(copy, empty)
+    with _open_leniently(copy) as source:
+        return {table for table in _tables_of(target) if not _copy_table(source, target, table)}
 
 
 def _keep_damaged(path: Path) -> Path | None:
