@@ -24,6 +24,7 @@ from ..api.paths import RuntimePaths, try_lock
 from ..errors import SandboxError
 from ..policy.folders import path_and_parents, within
 from ..text import format_size, printable
+from ..wire.records import draft_name
 from .folders import remove_tree
 from .safe_dir import FileStat, SafeDir, mode_for_guest_file
 from .transaction import Backup, Transaction
@@ -47,12 +48,21 @@ def join_review(paths: RuntimePaths, folder: str, names: Iterable[str]) -> TextI
     """Register a sandbox, by its `names`, as a user of the review. The copy stays while the returned file is open."""
     review = review_dir(paths, folder)
     review.mkdir(0o700, parents=True, exist_ok=True)
+    _record_folder(review, folder)
     in_use = (review / "in-use").open("a+")
     fcntl.flock(in_use, fcntl.LOCK_SH)
-    (review / "folder").write_bytes(os.fsencode(folder))
     with (review / "users").open("a") as users:
         users.writelines(f"{json.dumps(name)}\n" for name in names)
     return in_use
+
+
+def _record_folder(review: Path, folder: str) -> None:
+    """Write the real folder's path. The file is replaced whole, since `follow_move` would misfile an empty one."""
+    record = review / "folder"
+    if not record.exists() or record.read_bytes() != os.fsencode(folder):
+        draft = review / draft_name()
+        draft.write_bytes(os.fsencode(folder))
+        draft.replace(record)
 
 
 def open_run_lock(paths: RuntimePaths, folder: str) -> TextIO:
@@ -100,8 +110,7 @@ def follow_move(paths: RuntimePaths, new_path_of: Callable[[str], str]) -> None:
                 move_copy_to_backup(paths, folder, Backup(paths.state / "replaced"))
             remove_tree(review)
             record.parent.rename(review)
-        if (review / "folder").read_bytes() != os.fsencode(folder):
-            (review / "folder").write_bytes(os.fsencode(folder))
+        _record_folder(review, folder)
 
 
 def first_change_within(paths: RuntimePaths, path: str) -> str | None:

@@ -1,5 +1,6 @@
 """Filing records under a folder's new path, and merging what two notebooks keep."""
 
+import contextlib
 import os
 import sqlite3
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from sandbox_kernel.api.paths import RuntimePaths
 from sandbox_kernel.gateway.snapshots.kept_layer import merge
+from sandbox_kernel.hostfs import reviews
 from sandbox_kernel.hostfs.file_info import birth_time
 from sandbox_kernel.policy.host_resources import MountSpec
 from sandbox_kernel.policy.rules import parse_entry
@@ -131,3 +133,19 @@ def files(text):
 def test_two_notebooks_changes_to_a_carried_layer(agreed, ours, theirs, expected):
     merged = merge(files(agreed), files(ours), files(theirs))
     assert manifest.decode(manifest.encode(merged)) == files(expected)
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_review_stays_filed_if_a_gateway_dies_while_joining_it(runtime_paths, monkeypatch, has_record):
+    def die_after_opening(path, data):
+        path.open("wb").close()
+        raise SystemExit
+
+    (reviews.review_dir(runtime_paths, "/project") / "files").mkdir(parents=True)
+    if has_record:
+        reviews.join_review(runtime_paths, "/project", ["first"]).close()
+    with monkeypatch.context() as patch, contextlib.suppress(SystemExit):
+        patch.setattr(Path, "write_bytes", die_after_opening)
+        reviews.join_review(runtime_paths, "/project", ["second"]).close()
+    reviews.follow_move(runtime_paths, FolderMove("/other", "/moved").apply)
+    assert reviews.has_copy(runtime_paths, "/project")
