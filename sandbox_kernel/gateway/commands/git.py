@@ -106,6 +106,14 @@ def endpoint(address: str) -> Endpoint | None:
     return Endpoint(parse_host(f"[{host}]" if ":" in host else host), parts.port or default_port)
 
 
+def _https_server(address: str) -> Endpoint | None:
+    """Return the host and port of a well-formed https URL. A token goes to no other address."""
+    try:
+        return endpoint(address) if address.startswith("https://") else None
+    except ValueError:
+        return None
+
+
 def folder_for(address: str) -> str:
     """Return the name of the folder that Git would clone an address into."""
     name = posixpath.basename(address.rstrip("/").removesuffix("/.git")).removesuffix(".git")
@@ -133,13 +141,9 @@ def author(text: str) -> dict[str, str]:
 
 def secrets_for(address: str, scopes: Mapping[str, SecretScope]) -> list[str]:
     """List the names of the secrets that the gateway would send to a repository."""
-    try:
-        server = endpoint(address)
-        path = f"{urlsplit(address).path.rstrip('/')}/info/refs"
-    except ValueError:
+    if (server := _https_server(address)) is None:
         return []
-    if server is None or not address.startswith("https://"):
-        return []
+    path = f"{urlsplit(address).path.rstrip('/')}/info/refs"
     return sorted(name for name, scope in scopes.items() if scope.is_for(server) and scope.permits({"GET"}, path))
 
 
@@ -228,12 +232,10 @@ def explain(output: str, state: str, if_refused: str) -> tuple[str, str]:
         return "protected", UNPROTECT
     if re.search(_LOGIN_REFUSED, output):
         return "git_login_failed", if_refused
-    found = (
-        (reason, hint)
-        for words, reason, hint in _KNOWN_FAILURES
-        if re.search(words, output, re.MULTILINE | re.IGNORECASE)
-    )
-    return next(found, ("git_failed", "Correct that, and try again."))
+    for words, reason, hint in _KNOWN_FAILURES:
+        if re.search(words, output, re.MULTILINE | re.IGNORECASE):
+            return reason, hint
+    return "git_failed", "Correct that, and try again."
 
 
 def hit_protected_file(output: str) -> bool:
@@ -242,16 +244,12 @@ def hit_protected_file(output: str) -> bool:
 
 
 def how_to_log_in(address: str, used: str | None, matching: Sequence[str], sandbox: str) -> str:
-    """Return the hint for a refused login. `used` is the secret that was sent, and `fitting` those for that host."""
+    """Return the hint for a refused login. `used` is the secret that was sent, and `matching` those for that host."""
     if used:
         return f"The host refused the secret {used}. Check that its token is valid, and may do that."
     if matching:
         return f"Several secrets are for that host. Name one as `secret`: {', '.join(matching)}."
-    try:
-        server = endpoint(address) if address.startswith("https://") else None
-    except ValueError:
-        server = None
-    if server is None:
+    if (server := _https_server(address)) is None:
         return "A token goes only to an https address."
     words = ["jupyter", "sandbox", "secrets", "set", sandbox, "GIT_TOKEN", f"--host={str(server).removesuffix(':443')}"]
     return f"If the address is right, it needs a token. To add one, run `{shlex.join(words)}` in a terminal."

@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Self
 
 from ...api import commands as c
-from ...engines import Mount
 from ...errors import SandboxError, suggest
 from ...planning.etc import expand_home
 from ...policy.folders import within
@@ -20,6 +19,7 @@ from ...policy.values import argument
 from ...text import TailBuffer, printable, quoted
 from ..box.connection import AgentConnection, Command, probe
 from ..call import Call, pair
+from ..files.host_access import mount_holding
 from ..network.network import Network
 from . import git, ops
 
@@ -70,7 +70,7 @@ class GitRunner:
         state = await self.describe(branch=branch)
         if state.is_writable:
             return state
-        mount = self._mount_of(state.store)
+        mount = mount_holding(state.store, self.plan.mount_plan.mounts)
         if mount is None or mount.source not in self.plan.mount_plan.protected:
             hint = 'Clone it to a folder such as /sandbox/home/work, or share it with the mode "rw".'
             raise SandboxError("read_only", printable(f"{state.store} is read-only in the sandbox."), hint)
@@ -93,14 +93,16 @@ class GitRunner:
 
     def host_path_of(self, path: str) -> str | None:
         """Return where a guest's path is on the host, if the guest writes there directly."""
-        mount = self._mount_of(path) if path == posixpath.normpath(path) and "\0" not in path else None
+        if path != posixpath.normpath(path) or "\0" in path:
+            return None
+        mount = mount_holding(path, self.plan.mount_plan.mounts)
         is_exposed = mount and mount.writable and any(within(mount.source, top) for top in self.plan.mount_plan.exposed)
         return mount.source + path.removeprefix(mount.target) if mount and is_exposed else None
 
     def choose_secret(self, address: str, requested: str | None, remembered: str = "") -> bool:
         """Choose the secret to send to an address. Return True if there is one.
 
-        `wanted` is the secret that the caller named, and `remembered` is the one that the repository was cloned with.
+        `requested` is the secret that the caller named, and `remembered` the one that the repository was cloned with.
         """
         vault = self._call.sandbox.feature(Network).gate.vault
         matching = git.secrets_for(address, {name: secret.scope for name, secret in vault.secrets.items()})
@@ -153,10 +155,6 @@ class GitRunner:
 
     def _command_in(self, folder: str, argv: Sequence[str]) -> Command:
         return replace(self._command.with_argv(argv), cwd=folder, own_env=self.variables)
-
-    def _mount_of(self, path: str) -> Mount | None:
-        holding = (mount for mount in self.plan.mount_plan.mounts if within(path, mount.target))
-        return max(holding, key=lambda mount: len(mount.target), default=None)
 
 
 async def clone(call: Call, request: c.GitClone) -> c.Repository:

@@ -12,7 +12,6 @@ from ..call import Call, pair
 from ..network.network import Network
 from ..ports.port_forwards import forward_tcp
 from . import ops
-from .history import RunHistory
 
 _SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.files.sftp import main; main()"
 
@@ -63,7 +62,7 @@ async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
     """Run the SFTP server in the guest, on the caller's input and output."""
     run = c.Exec(command=[PYTHON, "-I", "-S", "-c", _SFTP], stream=True, live_input=True)
     connection, command = await ops.prepare(call, run)
-    record = call.sandbox.feature(RunHistory).begin("exec", "sftp", call.principal.label)
+    record = ops.begin(call, "exec", "sftp")
     return await ops.run_to_end(call, connection, command, run, record, None)
 
 

@@ -3,9 +3,10 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
+from ...engines import Mount
 from ...errors import SandboxError
 from ...hostfs.credentials import holds_credentials
 from ...planning import Plan
@@ -88,6 +89,12 @@ class AllowedPaths:
         if reason:
             hint = "Download it to another place, read it, and move it yourself."
             raise SandboxError("protected", f"Nothing is downloaded to {printable_path(path)}: {reason}.", hint)
+
+
+def mount_holding(path: str, mounts: Iterable[Mount]) -> Mount | None:
+    """Return the innermost mount that holds a path in the guest."""
+    holding = (mount for mount in mounts if within(path, mount.target))
+    return max(holding, key=lambda mount: len(mount.target), default=None)
 
 
 @contextlib.contextmanager

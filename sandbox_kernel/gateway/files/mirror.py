@@ -14,7 +14,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from ...aio import TaskSet, for_each_concurrently, to_thread_uncancellable
+from ...aio import TaskSet, for_each_concurrently, to_thread_uncancellable, wait_at_most
 from ...api import files as f
 from ...errors import SandboxError
 from ...hostfs.diff import ChangeKind, diff
@@ -140,9 +140,7 @@ class FolderMirror:
     async def _follow(self) -> None:
         while True:
             for _ in range(_MAX_QUIET_SECONDS):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(1):
-                        await self._has_event.wait()
+                await wait_at_most(1, self._has_event.wait())
                 if self._has_event.is_set() or self._has_new_box():
                     break
             self._has_event.clear()
@@ -251,13 +249,10 @@ class FolderMirror:
         await for_each_concurrently((path for path, entry in changed.items() if not entry.is_folder), copy)
         if progress.files or removed:
             self._updated = time.time()
-            details = {
-                "path": escape_path(self.target),
-                "size": progress.size,
-                "files": progress.files,
-                "removed": removed,
-            }
-            self._sandbox.record("file-written", by=self.by, **details)
+            path = escape_path(self.target)
+            self._sandbox.record(
+                "file-written", by=self.by, path=path, size=progress.size, files=progress.files, removed=removed
+            )
 
 
 class FolderMirrors(Feature):

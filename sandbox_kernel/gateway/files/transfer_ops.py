@@ -12,7 +12,7 @@ from ...policy.folders import within
 from ...text import printable
 from ..box.guest_files import GuestFiles, escape_path, printable_path, unescape_path
 from ..call import Call, pair
-from .host_access import AllowedPaths
+from .host_access import AllowedPaths, mount_holding
 from .mirror import FolderMirror, FolderMirrors
 from .ops import guest_files, guest_path
 from .transfer import Download, TransferProgress, upload
@@ -124,8 +124,7 @@ async def _require_apart(files: GuestFiles, source: str, target: str) -> None:
         target, name = posixpath.split(target)
         missing = f"/{name}{missing}"
     real_target = (existing.path.rstrip("/") if existing else "") + missing
-    mounts = [mount for mount in files.plan.mounts if within(real_target, mount.target)]
-    mount = max(mounts, key=lambda mount: len(mount.target), default=None)
+    mount = mount_holding(real_target, files.plan.mounts)
     if mount and mount.writable and within(mount.source + real_target.removeprefix(mount.target), source):
         raise SandboxError(
             "bad_request",

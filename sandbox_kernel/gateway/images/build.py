@@ -137,19 +137,17 @@ class Build:
         sandbox = await self.network_sandbox(image)
         box = await sandbox.ensure_running(self.progress)
         await sandbox.before_command(box)
-        connection = box.connection
-        plan = box.plan
         variables = {name: value for name, value in arguments.items() if name not in image.env}
         config = await to_thread_uncancellable(
             build_network.step_config, sandbox.feature(Network), variables, image.env
         )
         argv = build_network.command(containerfile.command(step, image.config.get("Shell")))
-        spec = plan.box.spec
+        spec = box.plan.box.spec
         name_mounts = [mount for mount in spec.mounts if mount.target in ("/etc/hosts", "/etc/resolv.conf")]
         build_step = BuildStep(
             argv,
             lambda: build_network.members(config),
-            connection.box,
+            box.connection.box,
             name_mounts,
             spec.runtime,
             spec.limits,

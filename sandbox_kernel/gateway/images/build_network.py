@@ -32,14 +32,9 @@ def step_config(network: Network, own: Mapping[str, str], image_env: Mapping[str
     A preset does not override those, nor the ones in `image_env`.
     """
     assert network.gate.authority
-    presets = network.rules.in_use(network.rule_overrides)
-    env = {name: value for preset in presets for name, value in preset.env.items() if name not in image_env}
-    files = {
-        path: text for preset in presets for path, text in preset.files.items() if within(path, records.RUN_FOLDER)
-    }
-    files[records.CA_BUNDLE] = network.gate.authority.certificate + network.rules.certificates_for(
-        network.rule_overrides
-    )
+    usual = GuestNetworkConfig.of(network.rules, network.rule_overrides, image_env, network.gate.authority, {})
+    env = dict(usual.variables)
+    files = {path: text for path, text in usual.files.items() if within(path, records.RUN_FOLDER)}
     files[_APT_SETTINGS] = f'Acquire::https::CaInfo "{records.CA_BUNDLE}";\n'
     managers = {name: env.pop(name) for name in _MANAGER_VARIABLES if name in env}
     env |= {**own, **{name: value for name, value in network.plan.env.items() if name.lower() in _PROXY_VARIABLES}}
@@ -50,7 +45,7 @@ def step_config(network: Network, own: Mapping[str, str], image_env: Mapping[str
     if managers and (release := _host_release()):
         lines += [f"if [ {_RELEASE} = {shlex.quote(release)} ]; then", *_use_host_mirrors(managers, files), "fi"]
     files[_SCRIPT] = "\n".join([*lines, 'exec "$@"', ""])
-    return GuestNetworkConfig({}, files, [rule for preset in presets for rule in preset.rules if rule.port])
+    return GuestNetworkConfig({}, files, usual.mirrors)
 
 
 def command(argv: Sequence[str]) -> list[str]:

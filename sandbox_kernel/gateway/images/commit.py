@@ -46,20 +46,11 @@ class SecretScanner:
         Use it for a whole image, where a short one occurs by chance.
         """
         secrets = [secret for secret in self._secrets if len(secret) >= _MIN_SECRET_BYTES]
-        if not secrets:
-            return False
-        data = b""
-        for piece in pieces:
-            data = data[-_OVERLAP:] + piece
-            if any(secret in data for secret in secrets):
-                return True
-        return False
+        return bool(secrets) and any(secret in data for data in _overlapping(pieces) for secret in secrets)
 
     def first_finding(self, pieces: Iterable[bytes]) -> str | None:
         """Name the first secret, placeholder or certificate authority in the pieces, or return None."""
-        data = b""
-        for piece in pieces:
-            data = data[-_OVERLAP:] + piece
+        for data in _overlapping(pieces):
             if any(secret in data for secret in self._secrets):
                 return "a secret"
             if _PLACEHOLDER.search(data):
@@ -124,7 +115,7 @@ class ImageFiles:
                     below = entry.content.removeprefix(f"{records.HOME_LINKS}/")
                     yield from self._direct_symlinks(below, entry.modified)
                 elif entry.kind == "link":
-                    yield tar_stream.header(name, tarfile.SYMTYPE, *metadata, connection=entry.content)
+                    yield tar_stream.header(name, tarfile.SYMTYPE, *metadata, link=entry.content)
                 else:
                     yield tar_stream.header(name, tarfile.DIRTYPE, *metadata)
 
@@ -132,9 +123,7 @@ class ImageFiles:
         """Yield symlinks from the home folder straight to the mounts. An ordinary container has no tree of symlinks."""
         for path, target in self._home_links.items():
             if within(path, below):
-                yield tar_stream.header(
-                    f"{etc.HOME}/{path}", tarfile.SYMTYPE, 0o777, modified, GUEST_ID, connection=target
-                )
+                yield tar_stream.header(f"{etc.HOME}/{path}", tarfile.SYMTYPE, 0o777, modified, GUEST_ID, link=target)
 
 
 def configuration(
@@ -175,6 +164,14 @@ def port(text: str) -> str:
     if not (found and 0 < int(found[1]) < 65536):
         raise ValueError("it must be a number from 1 to 65535, and may end in /tcp or /udp")
     return f"{int(found[1])}{found[2] or '/tcp'}"
+
+
+def _overlapping(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield each piece after the end of what came before it, so that a match across two pieces is found."""
+    data = b""
+    for piece in pieces:
+        data = data[-_OVERLAP:] + piece
+        yield data
 
 
 def _without_gateway_paths(paths: bytes) -> bytes:

@@ -64,7 +64,7 @@ class BuildContext:
                         yield tar_stream.header(path, tarfile.DIRTYPE, status.mode, status.modified)
                     elif status.is_symlink:
                         target = directory.read_symlink(path)
-                        yield tar_stream.header(path, tarfile.SYMTYPE, 0o777, status.modified, connection=target)
+                        yield tar_stream.header(path, tarfile.SYMTYPE, 0o777, status.modified, link=target)
                     elif status.is_file:
                         with directory.open(path) as file:
                             size = os.fstat(file.fileno()).st_size

@@ -149,14 +149,14 @@ async def promote(call: Call, request: i.Promote) -> i.Image:
         record = await snapshots.take_snapshot(call, None, use, with_variables=False, workspace=True)
         connection = (await sandbox.ensure_running(call.progress)).connection
         base = await to_thread_uncancellable(store.images.image_of, connection.box)
-        forms = sandbox.feature(Network).gate.vault.every_form()
+        network = sandbox.feature(Network)
+        forms = network.gate.vault.every_form()
         scanner = commit.SecretScanner(forms)
         may_hold_one = bool(forms and store.metadata_of(base))
         if may_hold_one and await to_thread_uncancellable(store.images.scan, base, scanner.contains_secret):
             message = f"No image was made, since the image {record.about.base_image} holds a secret."
             raise SandboxError("holds_secret", message, "List that file in .dockerignore, and build it again.")
-        own = sandbox.feature(Network).env_overrides | env
-        config = commit.configuration(base, plan, own, request.command, request.cwd, ports)
+        config = commit.configuration(base, plan, network.env_overrides | env, request.command, request.cwd, ports)
         _check_configuration(scanner, config["Env"], {key: config[key] for key in ("Cmd", "WorkingDir")})
         contents = await to_thread_uncancellable(commit.ImageFiles, snapshot_store.blobs, record, plan, request.exclude)
         metadata = ImageMetadata(name=name, kind="promoted", base=record.about.base_image)

@@ -125,16 +125,14 @@ async def _save_variables(call: Call) -> bool:
     """
     sandbox = call.sandbox
     box = await sandbox.ensure_running(call.progress)
-    plan = box.plan
-    files = box.files
-    notebook = sandbox.relay.kernel if plan.kernel.is_ipython else None
+    notebook = sandbox.relay.kernel if box.plan.kernel.is_ipython else None
     if call.principal.sandbox:
         if not sandbox.layer.has_namespace:
-            await files.remove(records.SAVED_VARIABLES, missing_ok=True)
+            await box.files.remove(records.SAVED_VARIABLES, missing_ok=True)
         return True
     run = sandbox.feature(Kernels).runner(box, notebook, call.progress)
     try:
-        await namespace.leave_for_next_kernel(run, files)
+        await namespace.leave_for_next_kernel(run, box.files)
     except SandboxError as error:
         if error.reason == "kernel_failed" and not notebook:  # an image with no ipykernel has no variables to lose
             return False

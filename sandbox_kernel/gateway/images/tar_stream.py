@@ -9,7 +9,7 @@ _CHUNK = 1 << 20
 
 
 def header(
-    path: str, kind: bytes, mode: int, modified: int = 0, owner: int = 0, size: int = 0, connection: str = ""
+    path: str, kind: bytes, mode: int, modified: int = 0, owner: int = 0, size: int = 0, link: str = ""
 ) -> bytes:
     """Return a member's header. `modified` is in nanoseconds, and `link` is a symlink's target."""
     member = tarfile.TarInfo(path.lstrip("/"))
@@ -18,7 +18,7 @@ def header(
     member.mtime = max(0, modified // 10**9)
     member.uid = member.gid = owner
     member.size = size
-    member.linkname = connection
+    member.linkname = link
     return member.tobuf(tarfile.GNU_FORMAT)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from ...aio import wait_at_most
@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 MAX_WAITING = 20
 LIFETIME = 3600
 """Seconds after which a request, or an unused grant for one connection, expires."""
+
+
+def is_covered(entry: RuleEntry, refused: Container[RuleEntry]) -> bool:
+    """Return True if an allowing rule is one of the refused rules, or names one port of a refused host."""
+    return entry in refused or (isinstance(entry, Rule) and Rule(entry.target) in refused)
 
 
 @dataclass
@@ -48,7 +53,7 @@ class AccessRequests:
         return [rule for rule, expires in self._single_grants.items() if expires > time.time()]
 
     def is_rejected(self, entry: RuleEntry) -> bool:
-        return entry in self._rejected or (isinstance(entry, Rule) and Rule(entry.target) in self._rejected)
+        return is_covered(entry, self._rejected)
 
     def add(self, entry: RuleEntry, reason: str) -> AccessRequest:
         """Add a request. An existing one is left as it is, so that it cannot change while the user reads it."""

@@ -20,15 +20,16 @@ async def set_some(call: Call, request: c.SetVariables) -> c.Environment:
     given = argument("variable", values.environment, request.variables)
     for name in given.keys() & network.gate.vault.secrets.keys():
         raise SandboxError("bad_request", f"{name} stands for a secret.", "Pick another name, or unset the secret.")
-    return await _change(call, network.env_overrides | given)
+    return await _change(network, network.env_overrides | given)
 
 
 async def unset(call: Call, request: c.UnsetVariables) -> c.Environment:
-    own = (await call.network()).env_overrides
+    network = await call.network()
+    own = network.env_overrides
     for name in set(request.names) - own.keys():
         hint = suggest(name, own) if own else "Only what `env set` has set can be unset."
         raise SandboxError("no_variable", f"No variable {quoted(name)} has been set.", hint)
-    return await _change(call, {name: value for name, value in own.items() if name not in request.names})
+    return await _change(network, {name: value for name, value in own.items() if name not in request.names})
 
 
 async def list_all(call: Call, request: m.Addressed) -> c.Environment:
@@ -40,10 +41,10 @@ def check_size(variables: Mapping[str, str]) -> None:
         raise SandboxError("too_large", "A sandbox's variables may have 120 KiB in all.", "Put large values in a file.")
 
 
-async def _change(call: Call, variables: Mapping[str, str]) -> c.Environment:
+async def _change(network: Network, variables: Mapping[str, str]) -> c.Environment:
     check_size(variables)
-    call.sandbox.feature(Network).env_overrides = dict(variables)
-    await call.sandbox.feature(Network).configure_box()
+    network.env_overrides = dict(variables)
+    await network.configure_box()
     return c.Environment(dict(variables))
 
 

@@ -140,10 +140,8 @@ class Network(Feature):
                         "This kernel gave up some or all of its network earlier. See `%sandbox net status`."
                     )
             rules = plan.network
-            named = [
-                *self._overridden_rules(),
-                *(self.rules.presets if self.is_planned else ()),
-            ]  # a child may name these
+            loaded = self.rules.presets if self.is_planned else ()  # a child may name these
+            named = [*self.rule_overrides.granted, *self.rule_overrides.revoked, *loaded]
             if not self.inherited and any(isinstance(entry, str) and entry not in rules.presets for entry in named):
                 rules = await to_thread_uncancellable(plan.network_source.read, plan.settings, named)
             self.plan = plan
@@ -256,17 +254,18 @@ class Network(Feature):
         return self.gate.enforce()
 
     def _apply_policy(self) -> int:
-        parent_gate = self.inherited.parent.gate if self.inherited else None
-        if self.inherited and parent_gate:
+        parent_policy = None
+        if self.inherited:
+            parent_policy = self.inherited.parent.gate.policy
             self.rules = self.inherited.rules()
-            if parent_gate.policy.locked:
+            if parent_policy.locked:
                 self.rule_overrides = replace(self.rule_overrides, locked=True)
         self._planner.latest_settings = self.rules.settings
-        self._fill_vault(parent_gate)
+        self._fill_vault()
         gate = self.gate
         profile = self.rules.settings.profile
         policy = self.rules.policy(self.rule_overrides, self.hosts_for_secrets(), self._name)
-        policy = replace(policy, parent=parent_gate.policy if parent_gate else None, linked=frozenset(self._peers))
+        policy = replace(policy, parent=parent_policy, linked=frozenset(self._peers))
         gate.policy = self.observer.policy = policy
         gate.roots = self.rules.roots
         gate.mirror_roots = self.rules.mirror_roots
@@ -276,16 +275,17 @@ class Network(Feature):
         self._relay.output_gate.use_policy(gate.policy)
         return gate.enforce() + sum(child._apply_policy() for child in self.children if child.is_planned)
 
-    def _fill_vault(self, parent_gate: Gate | None) -> None:
+    def _fill_vault(self) -> None:
         """Give the gate the secrets, the keys of .env files and the mirrors' logins that it may send."""
         given = self.inherited.secrets() if self.inherited else self._secrets_from_settings()
         secrets: Mapping[str, Secret | None] = {**given, **self.secret_overrides}
         keys = file_keys.for_vault(self.plan.mount_plan.masked)
         logins = [login for preset in self.rules.in_use(self.rule_overrides) for login in preset.credentials]
-        if self.inherited and parent_gate:
-            logins = [login for login in logins if login in parent_gate.vault.credentials]
+        if self.inherited:
+            parent_vault = self.inherited.parent.gate.vault
+            logins = [login for login in logins if login in parent_vault.credentials]
             if self.inherited.secret_names is None:
-                keys = {**parent_gate.vault.file_keys, **keys}
+                keys = {**parent_vault.file_keys, **keys}
         self.gate.vault.hold({name: secret for name, secret in secrets.items() if secret}, keys)
         self.gate.vault.credentials = logins
 
@@ -388,9 +388,6 @@ class Network(Feature):
         self._problems = lines
         for text in lines:
             self._notices.show(text)
-
-    def _overridden_rules(self) -> list[RuleEntry]:
-        return [*self.rule_overrides.granted, *self.rule_overrides.revoked]
 
     async def _watch(self) -> None:
         """Follow changes to the settings, write the connection log and close idle connections, until the box ends."""

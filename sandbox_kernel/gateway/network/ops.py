@@ -45,6 +45,7 @@ from ..call import Call, pair
 from ..children import tree
 from ..children.peer_links import PeerLink
 from ..ports.port_forwards import PortForwards
+from .access_requests import is_covered
 from .connection_log import suggest_rules
 from .network import Network
 
@@ -118,12 +119,12 @@ async def deny(call: Call, request: n.ChangeRules) -> n.NetChange:
     changed = await revoke(call, request)
     network = await call.network()
     denied = await read_entries(network, request.rules, parse_denial)
-    granted = [grant for grant in network.rules.for_folder if _is_covered(grant, denied)]
+    granted = [grant for grant in network.rules.for_folder if is_covered(grant, denied)]
     await _save_grants(call, [*denied, *granted], keep=False)
     notes = [
         f"{entry} is in the settings, so later sandboxes get it again. Take it out of allow_net to stop that."
         for entry in network.rules.settings.profile.allow_net
-        if _is_covered(entry, denied)
+        if is_covered(entry, denied)
     ]
     return n.NetChange(describe(call, network), changed.closed, changed.notes + notes)
 
@@ -150,12 +151,14 @@ async def ask(call: Call, request: n.RequestAccess) -> n.NetChange:
     """File a request for a rule, for the user to grant or reject."""
     network = await call.network()
     (entry,) = await read_entries(network, [request.rule])
-    if asked := await _check_ceiling(call, network, [entry], network.rule_overrides, printable(request.reason, 200)):
-        return n.NetChange(describe(call, network), 0, [" ".join(asked)])
-    if network.is_decided(entry):
-        return n.NetChange(describe(call, network), 0, [f"{entry} is allowed already."])
-    network.observer.file_request(entry, printable(request.reason, 200), call.principal.label)
-    note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
+    reason = printable(request.reason, 200)
+    if asked := await _check_ceiling(call, network, [entry], network.rule_overrides, reason):
+        note = " ".join(asked)
+    elif network.is_decided(entry):
+        note = f"{entry} is allowed already."
+    else:
+        network.observer.file_request(entry, reason, call.principal.label)
+        note = f"To grant it, run in a terminal: {network.gate.policy.command('grant', entry)}"
     return n.NetChange(describe(call, network), 0, [note])
 
 
@@ -210,11 +213,6 @@ def refuse_beyond_ceiling(network: Network) -> None:
         raise SandboxError("above_ceiling", printable(message), hint)
 
 
-def _is_covered(entry: RuleEntry, denied: Sequence[RuleEntry]) -> bool:
-    """Return True if an allowing rule is one of the denied rules, or names one port of a denied host."""
-    return entry in denied or (isinstance(entry, Rule) and Rule(entry.target) in denied)
-
-
 async def read_entries(
     network: Network, written: Sequence[str], parse: Callable[[str], RuleEntry] = parse_entry
 ) -> list[RuleEntry]:
@@ -225,8 +223,12 @@ async def read_entries(
     return entries
 
 
+def _texts(entries: Sequence[RuleEntry]) -> list[str]:
+    return list(map(str, entries))
+
+
 def _record(call: Call, change: str, entries: Sequence[RuleEntry]) -> None:
-    call.record("rules-changed", change=change, rules=list(map(str, entries)))
+    call.record("rules-changed", change=change, rules=_texts(entries))
 
 
 async def _check_ceiling(
@@ -270,15 +272,12 @@ async def _apply_grants(call: Call, folder: str) -> None:
             await network.reload()
             network.enforce()
             if network.rules.for_folder != earlier:
-                granted = list(map(str, network.rules.for_folder))
+                granted = _texts(network.rules.for_folder)
                 network.observer.record("rules-changed", by=call.principal.label, change="folder", rules=granted)
             await network.configure_box()
 
 
 def describe(call: Call, network: Network) -> n.NetStatus:
-    def texts(entries: Sequence[RuleEntry]) -> list[str]:
-        return list(map(str, entries))
-
     rules = network.rules
     overrides = network.rule_overrides
     settings = rules.settings
@@ -289,15 +288,15 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         sandbox=network.gate.policy.sandbox,
         locked=overrides.locked,
         on_deny=settings.profile.on_deny,
-        allowed=texts(settings.profile.allow_net),
-        presets={name: texts(rules.expand([name])) for name in rules.allowed(overrides) if isinstance(name, str)},
-        granted_for_folder=texts(rules.for_folder),
-        granted=texts(overrides.granted),
-        granted_once=texts(network.requests.single_grants),
-        for_secrets=texts(network.hosts_for_secrets()),
-        denied=texts(settings.profile.deny_net),
-        revoked=texts(network.revoked),
-        ceilings=list(map(texts, settings.net_ceilings)),
+        allowed=_texts(settings.profile.allow_net),
+        presets={name: _texts(rules.expand([name])) for name in rules.allowed(overrides) if isinstance(name, str)},
+        granted_for_folder=_texts(rules.for_folder),
+        granted=_texts(overrides.granted),
+        granted_once=_texts(network.requests.single_grants),
+        for_secrets=_texts(network.hosts_for_secrets()),
+        denied=_texts(settings.profile.deny_net),
+        revoked=_texts(network.revoked),
+        ceilings=list(map(_texts, settings.net_ceilings)),
         proxy=str(rules.upstream.endpoint) if rules.upstream else None,
         open=[n.OpenConnections(host, count) for host, count in sorted(connections.items())],
         requests=[
@@ -306,8 +305,8 @@ def describe(call: Call, network: Network) -> n.NetStatus:
         ],
         parent=parent.identity.name if (parent := call.sandbox.parent) else None,
         links=_peer_links(call),
-        blocked=texts(blocked),
-        download_only=texts([r for r in undecided if isinstance(r, Rule) and network.gate.policy.downloads_only(r)]),
+        blocked=_texts(blocked),
+        download_only=_texts([r for r in undecided if isinstance(r, Rule) and network.gate.policy.downloads_only(r)]),
     )
 
 

@@ -132,7 +132,7 @@ async def open_preview(call: Call, request: p.OpenPreview) -> p.OpenedPreview:
 def _describe(call: Call, preview: ActivePreview, request: p.ListPorts) -> Preview:
     """Describe a preview for the caller.
 
-    A guest gets no URL, and only the user gets a public item. Only the user may say which origin the browser uses.
+    A guest gets no URL, and only the user gets a public link. Only the user may say which origin the browser uses.
     """
     role = call.principal.role
     url = path_url = None

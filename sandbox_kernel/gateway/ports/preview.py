@@ -44,8 +44,9 @@ class ActivePreview:
         self.created = time.time()
         self.expires: float | None = None
         self.timer: asyncio.TimerHandle | None = None
-        self.sources = content_sources(sandbox.feature(Network).gate.policy)
-        self.was_locked = sandbox.feature(Network).gate.policy.locked
+        policy = sandbox.feature(Network).gate.policy
+        self.sources = content_sources(policy)
+        self.was_locked = policy.locked
         self.cookies: dict[bytes, None] = {}
         """Each NAME=VALUE that the app has set, for any visitor, oldest first."""
         self.requests: set[asyncio.Task[None]] = set()

@@ -5,8 +5,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,7 @@ from ...errors import SandboxError
 from ...policy.access import Principal, Role
 from ...policy.browser import content_sources
 from ...policy.previews import new_key
-from ...wire.aio import Duplex, SocketDuplex
+from ...wire.aio import SocketDuplex
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from .preview import ActivePreview
@@ -28,7 +27,6 @@ log = logging.getLogger(__name__)
 MAX_PREVIEWS = 32
 """The limit for each sandbox."""
 MAX_CONNECTIONS = 4096
-Serve = Callable[[Duplex, PreviewHandoff], Awaitable[None]]
 
 
 def refusal_unless_user(sandbox: Sandbox) -> SandboxError | None:
@@ -51,7 +49,7 @@ class PreviewRegistry:
 
     def __init__(self, folder: Path) -> None:
         self._by_key: dict[str, ActivePreview] = {}
-        self.listeners = PreviewListeners(folder, partial(serve, self._by_key))
+        self.listeners = PreviewListeners(folder, self._by_key)
 
     def of(self, sandbox: Sandbox) -> list[ActivePreview]:
         """Return a sandbox's previews, in the order of their ports."""
@@ -117,9 +115,9 @@ class PreviewRegistry:
 class PreviewListeners:
     """A Unix socket for connections that Jupyter hands over, and a loopback port for callers with no Jupyter."""
 
-    def __init__(self, folder: Path, serve: Serve) -> None:
+    def __init__(self, folder: Path, by_key: Mapping[str, ActivePreview]) -> None:
         self._path = folder / PREVIEW_SOCKET
-        self._serve = serve
+        self._by_key = by_key
         self._tasks = TaskSet()
         self._listeners: list[socket.socket] = []
         self._is_unix_open = False
@@ -182,7 +180,7 @@ class PreviewListeners:
                 handoff = PreviewHandoff()
                 if is_unix:
                     handoff = msgspec.json.decode(await reader.readline(), type=PreviewHandoff)
-                await self._serve(SocketDuplex(reader, writer), handoff)
+                await serve(self._by_key, SocketDuplex(reader, writer), handoff)
         except asyncio.CancelledError:
             writer.transport.abort()
             raise

@@ -79,11 +79,9 @@ class Checkpoints(Feature):
             async with contextlib.AsyncExitStack() as stack:
                 dump = None
                 if plan.kernel.is_ipython:
-                    dumping = namespace.dumped(notebook.run_first, box.files)
-                    dump = await stack.enter_async_context(dumping)
-                changed = (
-                    await to_thread_uncancellable(_pending_changes, plan) if plan.workspace.mode == "review" else None
-                )
+                    dump = await stack.enter_async_context(namespace.dumped(notebook.run_first, box.files))
+                if plan.workspace.mode == "review":
+                    changed = await to_thread_uncancellable(_pending_changes, plan)
                 parents = {str(folder) for path in changed or () for folder in PurePosixPath(path).parents}
                 only = frozenset({*(changed or ()), *parents})
                 request = save.SaveRequest(None, sandbox.layers.use(_PURPOSE), dump, bool(changed), only)

@@ -49,9 +49,11 @@ async def clone(call: Call, request: s.Clone) -> Status:
             message = f"An earlier sandbox named {quoted(new.identity.name)} has left a workspace."
             raise SandboxError("name_taken", message, printable(f"Pick another name, or remove {folder}."))
         new.layers.clone_source = record
-        new.feature(Network).rule_overrides = source.feature(Network).rule_overrides
-        new.feature(Network).secret_overrides = dict(source.feature(Network).secret_overrides)
-        new.feature(Network).env_overrides = dict(source.feature(Network).env_overrides)
+        network = new.feature(Network)
+        original = source.feature(Network)
+        network.rule_overrides = original.rule_overrides
+        network.secret_overrides = dict(original.secret_overrides)
+        network.env_overrides = dict(original.env_overrides)
         for volume in plan.volumes:
             if volume.writable and volume.target != LAYER:
                 new.notices.show(

@@ -11,7 +11,7 @@ import posixpath
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 
-from ...aio import to_thread_uncancellable
+from ...aio import to_thread_uncancellable, wait_at_most
 from ...engines import Progress
 from ...errors import SandboxError
 from ...hostfs.diff import diff
@@ -22,21 +22,19 @@ from ...store.snapshots import kept
 from ...store.snapshots.blobs import BlobBatch
 from ...store.snapshots.catalog import SnapshotMetadata, StorageUse, VolumeRecord
 from ...store.snapshots.manifest import Manifest, size_of
-from ...wire import records
 from ..box import remote_layer, storage_limits
 from ..box.boot import RunningBox
 from ..box.guest_files import GuestFiles
 from ..box.layers import LayerStore
 from ..sandbox.feature import LAYER_EVENTS, Feature
 from ..sandbox.notices import Notices
-from .save import open_batch
+from .save import VARIABLES_FILE, open_batch
 
 _SAVE_DELAY = 1.0
 """Seconds between a cell's end and the save."""
 _PAUSE_FACTOR = 20
 """The pause after a save is this many times as long as the save took, up to a minute."""
 _LAST_SAVE_TIMEOUT = 600
-_VARIABLES = posixpath.basename(records.SAVED_VARIABLES)
 _HOLD_PURPOSE = "carried"
 _MAX_SCAFFOLDING_ENTRIES = 200
 
@@ -60,10 +58,7 @@ class RemoteLayerKeeper(Feature):
         """Fill a new layer before any of the guest's code runs, and save it before the box stops."""
         await self._fill(box, progress)
         yield
-        try:
-            async with asyncio.timeout(_LAST_SAVE_TIMEOUT):
-                await self._save()
-        except TimeoutError:
+        if not await wait_at_most(_LAST_SAVE_TIMEOUT, self._save()):
             log.debug("The last save of the kept layer timed out")
 
     async def _fill(self, box: RunningBox, progress: Progress) -> None:
@@ -124,13 +119,14 @@ class RemoteLayerKeeper(Feature):
     def _hold_kept(self, volume: VolumeRecord) -> Manifest:
         """Return the kept files, and keep their content in the store for as long as this sandbox relies on it."""
         catalog = self._layers.snapshot_store.catalog
+        blobs = self._layers.snapshot_store.blobs
         use = self._layers.use(_HOLD_PURPOSE)
-        with self._layers.snapshot_store.blobs.shared_lock():
+        with blobs.shared_lock():
             record = catalog.carried_by(volume)
             catalog.release(use.sandbox, _HOLD_PURPOSE)
             if record:
                 catalog.hold(record, use)
-            return self._layers.snapshot_store.blobs.manifest(record.about.layer) if record else {}
+            return blobs.manifest(record.about.layer) if record else {}
 
     def _publish(self, batch: BlobBatch, volume: VolumeRecord, files: Manifest, plan: Plan) -> None:
         """Add this sandbox's changes to the volume's snapshot."""
@@ -189,7 +185,7 @@ async def _is_bare(files: GuestFiles) -> bool:
 
 
 def _is_left_out(path: str) -> bool:
-    return path.startswith(_VARIABLES) or kept.is_scaffolding(path, "file")
+    return path.startswith(VARIABLES_FILE) or kept.is_scaffolding(path, "file")
 
 
 def _without_scaffolding(files: Manifest) -> Manifest:

@@ -31,7 +31,7 @@ from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from ..telemetry.telemetry import SandboxTelemetry
 
-_VARIABLES = posixpath.basename(records.SAVED_VARIABLES)
+VARIABLES_FILE = posixpath.basename(records.SAVED_VARIABLES)
 _MAX_HEADER_BYTES = 4 << 20
 _Name = Annotated[str, msgspec.Meta(max_length=200)]
 
@@ -47,12 +47,12 @@ class _VariablesHeader(msgspec.Struct):
 
 @dataclass(frozen=True)
 class SaveRequest:
-    name: str | None = None
+    name: str | None
     """A snapshot with no name lasts only as long as its `use`."""
-    use: StorageUse | None = None
-    dump: str | None = None
+    use: StorageUse | None
+    dump: str | None
     """The id of the file in the layer to which a kernel has written its variables."""
-    workspace: bool = False
+    workspace: bool
     only: frozenset[str] | None = None
     """If set, only these paths of the workspace are saved."""
     is_users: bool = False
@@ -71,9 +71,9 @@ async def _save(sandbox: Sandbox, box: RunningBox, request: SaveRequest) -> Snap
     snapshot_store = sandbox.layers.snapshot_store
     plan = box.plan
     image = plan.settings.profile.image
-    dump = request.dump and f"{_VARIABLES}-{request.dump}"
+    dump = request.dump and f"{VARIABLES_FILE}-{request.dump}"
     async with open_batch(snapshot_store, await _check_limits(sandbox, plan, request)) as batch:
-        files, seen = await _capture_layer(batch, box, lambda path: path.startswith(_VARIABLES) and path != dump)
+        files, seen = await _capture_layer(batch, box, lambda path: path.startswith(VARIABLES_FILE) and path != dump)
         header = None
         if dump:
             header = await to_thread_uncancellable(_take_variables, batch, files, dump)
@@ -184,7 +184,7 @@ def _take_variables(batch: BlobBatch, files: Manifest, dump: str) -> _VariablesH
     """Rename the file `dump` in the manifest to the name that a kernel loads. Return the file's header."""
     with contextlib.suppress(ValueError, RecursionError):
         if dump in files and files[dump].kind == "file":
-            files[_VARIABLES] = files.pop(dump)
-            with batch.open(files[_VARIABLES].content) as file:
+            files[VARIABLES_FILE] = files.pop(dump)
+            with batch.open(files[VARIABLES_FILE].content) as file:
                 return msgspec.json.decode(file.readline(_MAX_HEADER_BYTES), type=_VariablesHeader)
     raise SandboxError("guest_error", "The kernel did not write its variables.", "Try again, or save without them.")

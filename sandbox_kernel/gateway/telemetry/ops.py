@@ -33,7 +33,6 @@ from ..lifecycle.lifetime import Lifetime
 from ..monitor.monitor import BoxMonitor
 from ..pool.warm_start import WarmStart
 from .telemetry import SandboxTelemetry
-from .usage import UsageAccount
 
 _POLL_SECONDS = 0.25
 _NEAR_LIMIT = 0.9
@@ -43,7 +42,45 @@ _WAIT_SECONDS = 3.0
 
 
 async def stats(call: Call, request: m.Addressed) -> Stats:
-    return await _read_stats(call.sandbox.feature(SandboxTelemetry).account)
+    """Return a sandbox's figures without starting a box. A stopped sandbox has no memory and no processes."""
+    sandbox = call.sandbox
+    account = sandbox.feature(SandboxTelemetry).account
+    plan = sandbox.plan
+    if plan is None or account.sampler is None:
+        raise still_starting()
+    await asyncio.gather(account.sampler.sample(_WAIT_SECONDS), sandbox.feature(BoxMonitor).measure_disk(1))
+    sampler = account.running
+    usage = account.usage()
+    limits = plan.box.spec.limits
+    reading = sampler.reading if sampler else None
+    last = account.sampler.reading
+    processes = reading.processes if reading else 0
+    if sampler and processes is None:
+        with contextlib.suppress(SandboxError, TimeoutError):
+            async with asyncio.timeout(1):
+                processes = min(max(0, (await sampler.connection.ask("counters", {"threads": True})).threads), 1 << 31)
+    memory = reading.memory if reading else 0
+    warm_memory = min(sandbox.feature(WarmStart).memory, memory)
+    return Stats(
+        id=usage.id,
+        name=usage.name,
+        state=sandbox.status,
+        uptime=round(time.monotonic() - sampler.began, 1) if sampler else 0.0,
+        cpu_seconds=usage.cpu_seconds,
+        cpu_percent=round(sampler.cpu_percent, 1) if sampler else 0.0,
+        cpus=limits.cpus,
+        memory=memory - warm_memory,
+        spare_memory=warm_memory,
+        memory_limit=limits.memory,
+        processes=processes or 0,
+        process_limit=limits.processes,
+        disk=usage.storage,
+        disk_limit=plan.disk,
+        sent=usage.sent,
+        received=usage.received,
+        connections=len(account.gate.connections),
+        best_effort=[*sorted(last.estimated if last else ("cpu", "memory", "processes")), "disk"],
+    )
 
 
 async def health(call: Call, request: m.Addressed) -> i.Health:
@@ -213,57 +250,6 @@ def _parse_time(text: str) -> float:
     raise ValueError(f'{quoted(text)} is neither a time ago such as "10m" nor a date such as "2030-01-31T09:00Z"')
 
 
-HANDLERS = [
-    pair(i.STATS, stats),
-    pair(i.HEALTH, health),
-    pair(i.INFO, info),
-    pair(i.USAGE, usage),
-    pair(i.EVENTS, sandbox_events),
-    pair(i.ALL_EVENTS, all_events),
-]
-
-
-async def _read_stats(account: UsageAccount) -> Stats:
-    """Return a sandbox's figures without starting a box. A stopped sandbox has no memory and no processes."""
-    sandbox = account.sandbox
-    plan = sandbox.plan
-    if plan is None or account.sampler is None:
-        raise still_starting()
-    await asyncio.gather(account.sampler.sample(_WAIT_SECONDS), sandbox.feature(BoxMonitor).measure_disk(1))
-    sampler = account.running
-    usage = account.usage()
-    limits = plan.box.spec.limits
-    reading = sampler.reading if sampler else None
-    last = account.sampler.reading
-    processes = reading.processes if reading else 0
-    if sampler and processes is None:
-        with contextlib.suppress(SandboxError, TimeoutError):
-            async with asyncio.timeout(1):
-                processes = min(max(0, (await sampler.connection.ask("counters", {"threads": True})).threads), 1 << 31)
-    memory = reading.memory if reading else 0
-    warm_memory = min(sandbox.feature(WarmStart).memory, memory)
-    return Stats(
-        id=usage.id,
-        name=usage.name,
-        state=sandbox.status,
-        uptime=round(time.monotonic() - sampler.began, 1) if sampler else 0.0,
-        cpu_seconds=usage.cpu_seconds,
-        cpu_percent=round(sampler.cpu_percent, 1) if sampler else 0.0,
-        cpus=limits.cpus,
-        memory=memory - warm_memory,
-        spare_memory=warm_memory,
-        memory_limit=limits.memory,
-        processes=processes or 0,
-        process_limit=limits.processes,
-        disk=usage.storage,
-        disk_limit=plan.disk,
-        sent=usage.sent,
-        received=usage.received,
-        connections=len(account.gate.connections),
-        best_effort=[*sorted(last.estimated if last else ("cpu", "memory", "processes")), "disk"],
-    )
-
-
 async def _probe(connection: AgentConnection) -> HealthWarning | None:
     """Check that the guest agent answers. Return a warning if it does not."""
     try:
@@ -302,3 +288,13 @@ def _limit_warnings(found: Stats, quota_statuses: list[QuotaStatus], expires: fl
     if expires is not None and (left := expires - time.time()) < _ENDING_SOON_SECONDS:
         hint = f"To keep it, run `jupyter sandbox extend {found.name} 30m`."
         yield HealthWarning("ending_soon", f"The sandbox ends in {max(0, left):.0f} s.", hint)
+
+
+HANDLERS = [
+    pair(i.STATS, stats),
+    pair(i.HEALTH, health),
+    pair(i.INFO, info),
+    pair(i.USAGE, usage),
+    pair(i.EVENTS, sandbox_events),
+    pair(i.ALL_EVENTS, all_events),
+]

@@ -80,7 +80,7 @@ class WorkspaceSync(Feature):
         if self._connection and box.alive:
             try:
                 async with asyncio.timeout(_LAST_SYNC_TIMEOUT):
-                    self._is_behind = bool(await self._sync()) or self._host_failed
+                    self._is_behind = bool(await self.sync()) or self._host_failed
             except TimeoutError:
                 log.debug("The last sync of the workspace timed out")
 
@@ -102,23 +102,19 @@ class WorkspaceSync(Feature):
         self._plan = plan
         slow = asyncio.get_running_loop().call_later(2, progress, printable(f"Sending {plan.workspace.path}"))
         try:
-            if error := await self._sync():
+            if error := await self.sync():
                 raise error
         finally:
             slow.cancel()
         self._is_behind = plan.box.synced[0].is_lasting
         connection.tasks.spawn(self._sync_periodically())
 
-    async def sync(self) -> None:
-        """Return once each side has the other's changes up to now, or the user has been told why not."""
-        await self._sync()
-
     async def before_use(self, box: RunningBox) -> None:
         self._uses += 1
-        await self._sync()
+        await self.sync()
 
     async def after_cell(self, cell: CellSummary) -> None:
-        await self._sync()
+        await self.sync()
 
     @contextlib.asynccontextmanager
     async def during_call(self, operation: str) -> AsyncIterator[None]:
@@ -130,7 +126,7 @@ class WorkspaceSync(Feature):
         except SandboxError as error:
             failure = error
         if self._uses != uses or operation in _JOB_OPERATIONS:
-            await self._sync()
+            await self.sync()
         if failure:
             raise failure
 
@@ -159,15 +155,18 @@ class WorkspaceSync(Feature):
     async def measure_now(self) -> None:
         """Sync, and give the disk meter a new reading of the engine's disk."""
         self._next_measurement = 0.0
-        await self._sync()
+        await self.sync()
 
     async def _sync_periodically(self) -> None:
         while True:
             await asyncio.sleep(max(_INTERVAL, _PAUSE_FACTOR * self._took))
-            await self._sync()
+            await self.sync()
 
-    async def _sync(self) -> SandboxError | None:
-        """Sync, and return the error if that failed. Callers share the next sync, which goes on if they leave."""
+    async def sync(self) -> SandboxError | None:
+        """Return once each side has the other's changes up to now, or the user has been told of the returned error.
+
+        Callers share the next sync, which goes on if they leave.
+        """
         connection = self._connection
         if not (connection and connection.alive):
             return None
