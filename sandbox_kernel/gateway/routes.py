@@ -1,26 +1,24 @@
 """The table of handlers, gathered from each feature."""
 
 from .children import ops as children_ops
-from .commands import code_ops, git_ops, install_ops, job_ops, ssh_ops
+from .commands import git_ops, install_ops, job_ops
 from .commands import ops as commands_ops
-from .files import mount_ops, review_ops, transfer_ops
 from .files import ops as files_ops
+from .files import review_ops, transfer_ops
 from .images import ops as images_ops
 from .kernels import ops as kernels_ops
 from .lifecycle import create_ops, gateway_ops
 from .lifecycle import ops as lifecycle_ops
-from .network import env_ops, secret_ops
+from .network import env_ops
 from .network import ops as network_ops
 from .ports import ops as ports_ops
-from .snapshots import archive_ops, clone_ops, volume_ops
+from .snapshots import clone_ops, store_ops
 from .snapshots import ops as snapshots_ops
 from .telemetry import ops as telemetry_ops
 
 _MODULES = (
-    archive_ops,
     children_ops,
     clone_ops,
-    code_ops,
     commands_ops,
     create_ops,
     env_ops,
@@ -32,15 +30,12 @@ _MODULES = (
     job_ops,
     kernels_ops,
     lifecycle_ops,
-    mount_ops,
     network_ops,
     ports_ops,
     review_ops,
-    secret_ops,
     snapshots_ops,
-    ssh_ops,
+    store_ops,
     telemetry_ops,
     transfer_ops,
-    volume_ops,
 )
 HANDLERS = dict(entry for module in _MODULES for entry in module.HANDLERS)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_kernel import SandboxError
-from sandbox_kernel.gateway.network import access_requests, connection_log
+from sandbox_kernel.gateway.network import connection_log, observer
 from sandbox_kernel.gateway.network.connection_log import suggest_rules
 from sandbox_kernel.policy.hosts import Endpoint
 from sandbox_kernel.policy.rules import Rule
@@ -53,10 +53,10 @@ def test_a_log_of_format_1_opens(log, tmp_path):
 
 @pytest.mark.parametrize("lifetime", [3600, -1])
 def test_requests_and_single_grants_expire(monkeypatch, lifetime):
-    waiting, rule = access_requests.AccessRequests(), Rule("a.test")
+    waiting, rule = observer.AccessRequests(), Rule("a.test")
     waiting.add(rule, "first")
     assert waiting.add(rule, "changed").reason == "first"
-    monkeypatch.setattr(access_requests, "LIFETIME", lifetime)
+    monkeypatch.setattr(observer, "LIFETIME", lifetime)
     waiting.grant_once(rule)
     assert waiting.use_single_grant(Endpoint("a.test", 443)) == (lifetime > 0)
     waiting.add(rule, "")

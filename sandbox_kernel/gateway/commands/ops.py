@@ -1,8 +1,9 @@
-"""The operations that run a command and wait for it, and the helpers that jobs, Git and installs share."""
+"""The operations that run a command or code and wait for it, and the helpers that jobs, Git and installs share."""
 
 import asyncio
 import contextlib
 import functools
+import logging
 import posixpath
 import re
 import shlex
@@ -13,7 +14,9 @@ from dataclasses import replace
 from ...aio import Interrupted, run_until
 from ...api import commands as c
 from ...api import messages as m
+from ...api.kernels import RUN_CODE, CodeResult, RunCode
 from ...errors import SandboxError
+from ...planning.environment import PYTHON
 from ...planning.etc import expand_home
 from ...policy import values
 from ...policy.values import argument, parse_duration
@@ -22,19 +25,26 @@ from ...wire import records
 from ..box import exits
 from ..box.connection import AgentConnection, Command, Process
 from ..call import Call, pair
+from ..kernels.notebook import Kernels
+from ..kernels.result import ExecutionResult
+from ..relay import GuestKernel
 from ..sandbox.notices import ABOUT_CODE
 from .history import RunHistory, RunRecord
+
+log = logging.getLogger(__name__)
 
 MAX_OUTPUT = 1 << 20
 """How much of stdout, and of stderr, is kept when they are not streamed."""
 TIMED_OUT = 124
 NOT_RUN = 125
 SUBJECT = "The command"
+_CODE_SUBJECT = "The code"
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
 # A command that a shell would pass on unchanged can run without one, unless it names one of the shell's built-ins.
 _PLAIN = re.compile(r"[\w./+-]+( [\w./+=:,@%-]+)*", re.ASCII)
 _BUILT_IN = {"echo", "printf", "pwd", "kill", "test", "time", "type", "command", "cd", "umask", "ulimit", "hash"}
 _SCRIPT = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
+_SFTP = f"import sys; sys.path.append({records.BUNDLE!r}); from {records.PACKAGE}.guest.files.sftp import main; main()"
 
 
 async def execute(call: Call, request: c.Exec) -> c.ExecResult:
@@ -57,6 +67,14 @@ async def shell(call: Call, request: c.Shell) -> c.ExecResult:
     connection, command = await prepare(call, run)
     command = replace(command, terminal=(request.rows, request.columns))
     record = begin(call, "shell", shlex.join(request.command) or "shell")
+    return await run_to_end(call, connection, command, run, record, None)
+
+
+async def sftp(call: Call, request: m.Addressed) -> c.ExecResult:
+    """Run the SFTP server in the guest, on the caller's input and output."""
+    run = c.Exec(command=[PYTHON, "-I", "-S", "-c", _SFTP], stream=True, live_input=True)
+    connection, command = await prepare(call, run)
+    record = begin(call, "exec", "sftp")
     return await run_to_end(call, connection, command, run, record, None)
 
 
@@ -233,4 +251,89 @@ def _argv(command: str | list[str]) -> list[list[str]]:
     return [command, ["/bin/sh", "-c", 'exec "$@"', "sh", *command]]
 
 
-HANDLERS = [pair(c.EXEC, execute), pair(c.SHELL, shell), pair(c.TERMINATE, terminate), pair(c.HISTORY, history)]
+async def run_code(call: Call, request: RunCode) -> CodeResult:
+    """Run code in a kernel that keeps its variables between calls."""
+    limit = seconds(request.timeout)
+    sandbox = call.sandbox
+    is_python = request.language == "python"
+    box = await sandbox.ensure_running(call.progress)
+    await sandbox.before_command(box)
+    connection = box.connection
+    plan = box.plan
+    notebook = _notebook_kernel(call, request, is_ipython=plan.kernel.is_ipython)
+    kernels = sandbox.feature(Kernels).code
+    log.debug("Running %s in %s", request.language, "the notebook's kernel" if notebook else "its own kernel")
+    if notebook is None:
+        await kernels.prepare(connection, plan, is_python)
+    record = begin(call, "code", request.code)
+    result = ExecutionResult()
+
+    async def work() -> None:
+        """Run the code. This is a separate task, since the kernel must become idle even if the caller has gone."""
+        try:
+            if notebook:
+                await kernels.run_in_notebook(sandbox.relay, notebook, request.code, result, record.stop_requested)
+            else:
+                await kernels.run(connection, plan, is_python, request.code, result, record.stop_requested)
+        except SandboxError as error:
+            result.fail("KernelDied", error.message)
+        if connection.alive:
+            stopped = exits.on_request(_CODE_SUBJECT) if record.stop_requested.is_set() else None
+            record.end(result.exit_reason or stopped, 1 if result.error else 0)
+
+    task = connection.tasks.spawn(work())
+    task.add_done_callback(lambda _: record.end(connection.exit_reason))
+    with collecting_notices(call, live=False) as notices:
+        try:
+            done, _ = await asyncio.wait([task], timeout=limit)
+            if not done:
+                record.end(exits.timed_out(_CODE_SUBJECT, limit or 0), TIMED_OUT)
+        finally:
+            record.stop_requested.set()
+            sandbox.touch()
+            call.record("executed", language=request.language, code=record.run.command)
+        await asyncio.wait([task])
+    if record.run.state == "lost" or task.cancelled():
+        raise connection.lost()
+    notices += result.notices
+    if result.collector.dropped:
+        notices.append(f"{result.collector.dropped} outputs were left out: a result holds 100, and 32 MiB.")
+    if record.run.state != "exited" and not result.error:
+        result.fail("Interrupted", "The code was stopped before it had finished, or before it began.")
+    return CodeResult(
+        stdout=result.streams["stdout"].text(),
+        stderr=result.streams["stderr"].text(),
+        text=result.text,
+        outputs=result.collector.outputs,
+        error=result.error,
+        duration=record.run.duration,
+        timed_out=record.run.state == "timed out",
+        cause=record.run.cause,
+        notices=notices,
+    )
+
+
+def _notebook_kernel(call: Call, request: RunCode, is_ipython: bool) -> GuestKernel | None:
+    """Return the notebook's kernel if the code should run there.
+
+    A guest's call never does, since its own cell would wait for it for ever.
+    """
+    fits = is_ipython and request.language == "python" and not call.principal.sandbox
+    kernel = call.sandbox.relay.kernel if fits and request.kernel != "own" else None
+    if kernel is None and request.kernel == "notebook":
+        raise SandboxError(
+            "bad_request",
+            "There is no notebook's Python kernel to run this in.",
+            'Leave `kernel` out, or make it "own".',
+        )
+    return kernel
+
+
+HANDLERS = [
+    pair(c.EXEC, execute),
+    pair(c.SHELL, shell),
+    pair(c.SFTP, sftp),
+    pair(c.TERMINATE, terminate),
+    pair(c.HISTORY, history),
+    pair(RUN_CODE, run_code),
+]

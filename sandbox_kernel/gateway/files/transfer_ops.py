@@ -1,14 +1,20 @@
-"""The operations that copy between the host and a guest: upload, download, and the mirrors that `sync` starts."""
+"""The operations that bring the host's files to a guest, or back: upload, download, `sync` and `mount`."""
 
 import asyncio
 import os
 import posixpath
 
+from ... import planning
 from ...api import files as f
-from ...api.messages import Addressed
+from ...api.messages import Addressed, MountInfo
 from ...errors import SandboxError
+from ...hostfs import reviews
+from ...hostfs.symlinks import resolve
 from ...hostfs.transaction import Backup
 from ...policy.folders import within
+from ...policy.host_resources import MAX_MOUNTS, read_mount
+from ...policy.values import argument
+from ...store import saved_policy
 from ...text import printable
 from ..box.guest_files import GuestFiles, escape_path, printable_path, unescape_path
 from ..call import Call, pair
@@ -135,10 +141,52 @@ async def _require_apart(files: GuestFiles, source: str, target: str) -> None:
         )
 
 
+async def change_mounts(call: Call, request: f.ChangeMounts) -> f.Mounts:
+    """Save, remove or list the extra mounts of a folder's sandboxes."""
+    return await asyncio.to_thread(_change_mounts, call, request)
+
+
+def _change_mounts(call: Call, request: f.ChangeMounts) -> f.Mounts:
+    store = call.gateway.store
+    folder = resolve(request.folder, call.gateway.write_history)
+    if not os.path.isdir(folder):
+        raise SandboxError("bad_request", printable(f"{folder} is not a folder."), "Name the notebook's folder.")
+    if request.source and request.remove:
+        if not saved_policy.forget_mounts(store, folder, (request.source, os.path.realpath(request.source))):
+            hint = "`jupyter sandbox mount` lists them. Those in sandbox.toml are removed there."
+            raise SandboxError("not_found", printable(f"{folder} has no mount of {request.source}."), hint)
+    elif request.source:
+        _add_mount(call, folder, request)
+    mounts = saved_policy.saved_mounts(store, [folder])
+    return f.Mounts(folder, [MountInfo(mount.source, mount.target or mount.source, mount.mode) for mount in mounts])
+
+
+def _add_mount(call: Call, folder: str, request: f.ChangeMounts) -> None:
+    gateway = call.gateway
+    others = saved_policy.saved_mounts(gateway.store, [folder])
+    if len(others) >= MAX_MOUNTS:
+        raise SandboxError("too_large", f"A folder may have {MAX_MOUNTS} mounts.", "Remove some with --remove.")
+    entry = {"source": request.source, "mode": request.mode}
+    if request.target:
+        entry["target"] = request.target
+    mount = argument("mount", read_mount, entry)
+    mount = planning.check_saved_mount(
+        mount, folder, others, request.caller, gateway.runtime_paths, gateway.write_history
+    )
+    if within(mount.source, folder) and (waiting := reviews.first_change_within(gateway.runtime_paths, mount.source)):
+        raise SandboxError(
+            "bad_mount",
+            printable(f"Sharing {mount.source} would hide changes that wait for review, such as {waiting}."),
+            "Apply or discard them first, in the panel or with `jupyter sandbox diff`.",
+        )
+    saved_policy.save_mount(gateway.store, folder, mount)
+
+
 HANDLERS = [
     pair(f.UPLOAD, upload_files),
     pair(f.DOWNLOAD, download_files),
     pair(f.SYNC_START, start_sync),
     pair(f.SYNC_STOP, stop_sync),
     pair(f.SYNC_LIST, list_syncs),
+    pair(f.MOUNT, change_mounts),
 ]

@@ -33,8 +33,7 @@ from ..sandbox.notices import ABOUT_CODE
 from ..sandbox.sandbox import Sandbox
 from ..snapshots import ops as snapshots
 from . import commit
-from .build import Build, reads_context
-from .context import BuildContext, read_recipe
+from .build import Build, BuildContext, read_recipe, reads_context
 from .image_store import ImageMetadata, ImageStore, StoredImage, is_same_name, new_name
 
 log = logging.getLogger(__name__)

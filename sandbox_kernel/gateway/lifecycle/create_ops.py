@@ -26,8 +26,8 @@ from ...policy.settings import Settings
 from ...policy.values import argument, parse_duration
 from ..call import Call, pair
 from ..children.tree import ChildReservation
+from ..network import env_ops
 from ..network import ops as network
-from ..network import secret_ops
 from ..network.network import Network
 from ..sandbox.sandbox import Sandbox
 from ..snapshots import ops as snapshots
@@ -58,7 +58,7 @@ async def create(call: Call, request: CreateSandbox) -> Status:
         if grant and grant.allow_net and request.allow_net is None:
             await network.allow(inner, n.AllowRules(rules=grant.allow_net))
         for name, secret in (grant or request).secrets.items():
-            await secret_ops.set_one(inner, n.SetSecret(name=name, **msgspec.structs.asdict(secret)))
+            await env_ops.set_secret(inner, n.SetSecret(name=name, **msgspec.structs.asdict(secret)))
 
     return await start(call, request, set_up=set_up)
 

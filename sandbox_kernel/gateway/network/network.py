@@ -36,12 +36,11 @@ from ..sandbox.notices import CONNECTIONS, MASKED_FILES
 from ..sandbox.replacement import Replacement
 from ..sandbox.sandbox import Sandbox
 from . import file_keys
-from .access_requests import AccessRequests
 from .channels import EgressChannels, EgressRoute
 from .connection_log import ConnectionLog
 from .guest_config import GuestConfigSender, GuestNetworkConfig
 from .ingress import Ingress
-from .observer import ConnectionObserver
+from .observer import AccessRequests, ConnectionObserver
 
 log = logging.getLogger(__name__)
 

@@ -45,9 +45,9 @@ from ..call import Call, pair
 from ..children import tree
 from ..children.peer_links import PeerLink
 from ..ports.port_forwards import PortForwards
-from .access_requests import is_covered
 from .connection_log import suggest_rules
 from .network import Network
+from .observer import is_covered
 
 
 async def read(call: Call, request: n.ReadLog) -> n.NetLog:

@@ -1,10 +1,11 @@
-"""The operations that list a sandbox's ports, forward them, and open and end previews."""
+"""The operations that list a sandbox's ports, forward them or tunnel to them, and open and end previews."""
 
 import asyncio
 import contextlib
 
 import msgspec
 
+from ...api import messages as m
 from ...api import ports as p
 from ...api.ports import ClosedPort, ExposedPort, Preview, PublicOrigin
 from ...errors import SandboxError, destroyed
@@ -15,7 +16,8 @@ from ...policy.values import argument, parse_duration
 from ...text import printable
 from ..box.connection import AgentConnection
 from ..call import Call, pair
-from .port_forwards import PortForwards
+from ..network.network import Network
+from .port_forwards import PortForwards, forward_tcp
 from .preview import PATH_MODE, ActivePreview
 from .registry import PreviewListeners, refusal_unless_user
 
@@ -172,6 +174,48 @@ async def _listening_ports(connection: AgentConnection) -> list[p.ListeningPort]
     ]
 
 
+class _CallStream:
+    """A call's input and its events, as one two-way stream."""
+
+    def __init__(self, call: Call) -> None:
+        self._emit = call.emit
+        self._records = call.input.records()
+        self._ending: asyncio.Future[None] | None = None
+
+    async def read(self) -> bytes:
+        async for _, data in self._records:
+            return data
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        if self._ending:
+            raise BrokenPipeError
+        await self._emit(m.Event(stdout=data))
+
+    def end(self) -> None:
+        self._ending = self._ending or asyncio.create_task(self._send_end())
+
+    def close(self) -> None:
+        if self._ending:
+            self._ending.cancel()
+
+    abort = close
+
+    async def _send_end(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._emit(m.Event(stdout=b""))
+
+
+async def tunnel(call: Call, request: p.PortRequest) -> m.Nothing:
+    """Join the caller to a port in the sandbox, for `ssh -L`."""
+    sandbox = call.sandbox
+    server = await sandbox.feature(Network).ingress.dial(request.port)
+    with contextlib.closing(server), contextlib.closing(_CallStream(call)) as caller:
+        sandbox.touch()
+        await sandbox.unless_destroyed(forward_tcp(caller, server, sandbox.identity.name, request.port))
+    return m.Nothing()
+
+
 HANDLERS = [
     pair(p.EXPOSE, expose),
     pair(p.UNEXPOSE, unexpose),
@@ -179,4 +223,5 @@ HANDLERS = [
     pair(p.PREVIEW, create_preview),
     pair(p.UNPREVIEW, unpreview),
     pair(p.OPEN_PREVIEW, open_preview),
+    pair(p.TUNNEL, tunnel),
 ]
