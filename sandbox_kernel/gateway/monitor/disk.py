@@ -206,8 +206,9 @@ class DiskMeter:
         """Return a watch for each disk. It triggers once so much free space has gone that a limit may be reached."""
         self._total.limit = limit
         alarms = []
-        for device, free in self._free.items():
-            room = min(self._total.room // len(self._free), self._disks.get(device, self._total).room)
+        by_device = self._free  # a walk in a thread may replace it meanwhile, even with an empty one
+        for device, free in by_device.items():
+            room = min(self._total.room // len(by_device), self._disks.get(device, self._total).room)
             alarms.append(Watch((_free_at, self._disk_roots[device]), functools.partial(operator.ge, free - room)))
         return alarms
 

@@ -67,8 +67,9 @@ class AutorunFileDetector:
         """Search the folders, and return the autorun files that have appeared since the last call. This blocks."""
         began = time.monotonic()
         new = []
-        for top in self._tops:
-            self._tops[top] = entry_stamp(top)
+        tops = self._tops  # `include` may replace it meanwhile, and the new one must not get the old folders
+        for top in tops:
+            tops[top] = entry_stamp(top)
             paths = shared_search(top).run(is_quick).autorun
             wanted = (path for path in paths if not is_unprotected(os.path.relpath(path, top), self._unprotect))
             found = set(map(_identity, wanted))
