@@ -16,8 +16,7 @@ import threading
 import time
 
 from ...wire import records
-from . import layer, procfs, setuid
-from .processes import Processes
+from . import layer, processes, setuid
 from .stream import Channel, Stream, in_background, reserve_threads, splice
 
 TYPE_CHECKING = False  # importing `typing` would slow the agent's start
@@ -33,7 +32,7 @@ class GuestAgent:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._processes = Processes()
+        self._processes = processes.Processes()
         self._image_env: dict[str, str] = {}
         self._site_folders: list[str] = []
         self._resolver: StubResolver | None = None
@@ -173,11 +172,11 @@ class GuestAgent:
     def _kernel_ready(self, channel: Channel, request: dict[str, Any]) -> None:
         """Record the sockets that a kernel has before any cell runs, so that `ports` can leave them out."""
         if child := self._processes.find(request["id"]):
-            child.kernel_sockets = procfs.sockets_of(child.process.pid)
+            child.kernel_sockets = processes.sockets_of(child.process.pid)
         channel.write_json({})
 
     def _ports(self, channel: Channel, request: dict[str, Any]) -> None:
-        ports = procfs.listening_ports(self._processes.kernel_sockets())
+        ports = processes.listening_ports(self._processes.kernel_sockets())
         channel.write_json({"listening": ports[: request["most"]]})
 
     def _start_resolver(self, channel: Channel, request: dict[str, Any]) -> None:
@@ -241,9 +240,9 @@ def _sync(channel: Channel, request: dict[str, Any]) -> None:
 
 
 def _counters(channel: Channel, request: dict[str, Any]) -> None:
-    reply = {"memory_kills": procfs.memory_kills(), "process_refusals": procfs.process_refusals()}
+    reply = {"memory_kills": processes.memory_kills(), "process_refusals": processes.process_refusals()}
     if request.get("threads"):
-        reply["threads"] = procfs.thread_count()
+        reply["threads"] = processes.thread_count()
     channel.write_json(reply)
 
 
