@@ -22,7 +22,8 @@ from ..text import printable
 from ..wire import records
 from .kernel import baseline
 from .pickling import blocks, importable, libraries, sentinels, unpickler
-from .pickling.pickler import PROTOCOL, Call, NanPickler, Pickler, cloudpickle
+from .pickling.classes import PROTOCOL
+from .pickling.pickler import Call, NanPickler, Pickler, cloudpickle
 
 FORMAT = 2
 

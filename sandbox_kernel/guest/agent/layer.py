@@ -106,9 +106,8 @@ def write_file(path: str, content: str, mode: int = 0o644) -> None:
 
 def _replace_symlink(path: str, target: str) -> None:
     """Replace a symlink atomically, if its target differs."""
-    with contextlib.suppress(OSError):
-        if os.readlink(path) == target:
-            return
+    if _target_of(path) == target:
+        return
     draft = _draft_path(path)
     os.symlink(target, draft)
     os.replace(draft, path)

@@ -92,7 +92,7 @@ def write(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
     """Write all of the request's files, or none."""
     with contextlib.ExitStack() as backups, contextlib.ExitStack() as undo:
         files = [_PendingFile(described, undo) for described in request["files"]]
-        channel.write(records.json_record({}))
+        channel.write_json({})
         for file in files:
             with errors_name(file.path):
                 file.receive(channel)

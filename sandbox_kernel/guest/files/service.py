@@ -52,7 +52,7 @@ def serve(channel: Channel, request: dict[str, Any]) -> None:
             "path": escape_filename(error.filename),
             "real_path": escape_filename(os.path.realpath(error.filename)),
         }
-    channel.write(records.json_record(reply or {}))
+    channel.write_json(reply or {})
 
 
 def _describe(name: bytes, path: bytes, status: os.stat_result) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _read(channel: Channel, path: bytes, request: dict[str, Any]) -> None:
                 if len(head) > _MAX_UNSIZED_BYTES:
                     raise OSError(errno.ESTALE, "")
             entry["size"] = len(head)
-        channel.write(records.json_record({"entry": entry}))
+        channel.write_json({"entry": entry})
         _send(channel, bytes(head))
         remaining = entry["size"] - len(head)
         while remaining:

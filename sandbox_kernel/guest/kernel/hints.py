@@ -119,9 +119,8 @@ def _explain_mounted_folder(paths: list[str], get_status: GetStatus) -> str | No
     if not paths:
         return None
     status = get_status()
-    roots = (status["workspace"], *(mount["target"] for mount in status["mounts"]))
     for folder in (_in_workspace(path, status) for path in paths):
-        if not any(_within(os.path.dirname(folder), root) for root in roots):
+        if not any(_within(os.path.dirname(folder), root) for root in _shared_folders(status)):
             continue
         masked = [path for path in status["masked"] if _within(os.path.dirname(path), folder)]
         protected = [path for path in status["protected"] if _within(os.path.dirname(path), folder)]
@@ -140,6 +139,11 @@ def _explain_mounted_folder(paths: list[str], get_status: GetStatus) -> str | No
             )
         return printable(hint)
     return None
+
+
+def _shared_folders(status: dict[str, Any]) -> list[str]:
+    """List the workspace and the targets of the mounts."""
+    return [status["workspace"], *(mount["target"] for mount in status["mounts"])]
 
 
 def _named_paths(error: BaseException) -> list[str]:
@@ -206,7 +210,7 @@ def _explain_parent_folder(path: str, status: dict[str, Any]) -> str | None:
     """Explain a path whose folder exists only to lead to the workspace or to a mount."""
     workspace = status["workspace"]
     parent = os.path.dirname(path)
-    shared = (workspace, *(mount["target"] for mount in status["mounts"]))
+    shared = _shared_folders(status)
     only_leads_to_mount = _within(parent, records.HOME_LINKS) or any(_within(folder, parent) for folder in shared)
     if not only_leads_to_mount or parent == "/tmp" or any(_within(path, folder) for folder in (*shared, "/workspace")):
         return None
@@ -258,7 +262,7 @@ def _explain_outside(path: str, status: dict[str, Any]) -> str | None:
     """Explain a path that is outside everything that the sandbox sees."""
     workspace = status["workspace"]
     home = os.environ.get("HOME", "/sandbox/home")
-    visible = (workspace, "/workspace", *_SYSTEM_FOLDERS, *(mount["target"] for mount in status["mounts"]))
+    visible = (*_shared_folders(status), "/workspace", *_SYSTEM_FOLDERS)
     if _within(path, records.HOME_LINKS):
         path = _on_host(path)
     if status["workspace_mode"] == "none" or any(_within(path, folder) for folder in visible):

@@ -9,7 +9,7 @@ import pickle
 import types
 from typing import Any
 
-_PROTOCOL = 5
+PROTOCOL = 5
 _TYPE_VARIABLES = ("ParamSpec", "TypeVarTuple")
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 
@@ -105,7 +105,7 @@ def reduce_instance(value: Any, base: Any) -> Any:
     An exception, an OrderedDict and others ask for their class to be called with arguments that suit `base`, and not
     a subclass with a constructor of its own.
     """
-    reduced = value.__reduce_ex__(_PROTOCOL)
+    reduced = value.__reduce_ex__(PROTOCOL)
     kind = type(value)
     if isinstance(reduced, str):
         is_lost = kind.__name__ in _TYPE_VARIABLES or getattr(value, "__module__", None) == "__main__"

@@ -23,7 +23,6 @@ _DESCRIPTIONS = {
     ("jupyter_client", "Session"): _KERNEL,
 }
 
-PROTOCOL = 5
 
 cloudpickle: Any = importlib.import_module(f"{records.PACKAGE}.cloudpickle.cloudpickle")
 
@@ -54,7 +53,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: Any, namespace: Callable[[], dict[str, Any]], imports: importable.ImportChecker) -> None:
         """Start a pickle. `namespace` returns the notebook's globals, here and in the kernel that loads it."""
-        super().__init__(file, PROTOCOL)
+        super().__init__(file, classes.PROTOCOL)
         self.blocks = blocks.Writer()
         self._namespace = namespace
         self._imports = imports
