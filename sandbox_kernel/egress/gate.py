@@ -18,8 +18,8 @@ from ..policy.hosts import Endpoint, is_peer_link
 from ..policy.network import DOWNLOAD_ONLY, Denial, NetworkPolicy
 from ..policy.rules import Rule, rule_for
 from ..wire.aio import Duplex
-from .ca import CertificateAuthority
 from .dialer import Blocked, Dialer, DialResult, Unreachable
+from .tls import CertificateAuthority
 from .tokens import HUBS, IssuedTokens
 from .vault import Vault
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ..api.shared_gateway import AccessRequestRecord, AuditEntry, UserUsage
-from ..egress.ca import CertificateAuthority
 from ..egress.gate import TrafficCount
+from ..egress.tls import CertificateAuthority
 from ..egress.vault import new_placeholder
 from ..errors import SandboxError
 from ..policy import rules

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from sandbox_kernel.egress.ca import CertificateAuthority
+from sandbox_kernel.egress.tls import CertificateAuthority
 from sandbox_kernel.gateway.images import containerfile, tar_stream
 from sandbox_kernel.gateway.images.commit import SecretScanner
 from sandbox_kernel.gateway.images.image_store import ImageMetadata

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...aio import to_thread_uncancellable
-from ...egress.ca import CertificateAuthority
+from ...egress.tls import CertificateAuthority
 from ...errors import SandboxError
 from ...planning import NetworkPlan
 from ...policy.hosts import parse_endpoint

@@ -12,9 +12,9 @@ from functools import partial
 
 from ...aio import to_thread_uncancellable
 from ...api.shared_gateway import RemoteEvent
-from ...egress.ca import CertificateAuthority
 from ...egress.gate import MAX_CONNECTIONS, Gate
 from ...egress.proxy import serve_proxy, serve_tunnel
+from ...egress.tls import CertificateAuthority
 from ...egress.vault import Secret
 from ...engines import Progress
 from ...engines.base import RemoteBox

@@ -11,7 +11,7 @@ from ... import planning
 from ...aio import to_thread_uncancellable
 from ...api.lifecycle import CreateSandbox
 from ...api.paths import RuntimePaths
-from ...egress.ca import CertificateAuthority
+from ...egress.tls import CertificateAuthority
 from ...egress.vault import new_placeholder
 from ...engines import EngineUnavailable
 from ...errors import SandboxError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...aio import to_thread_uncancellable
-from ...egress.ca import CertificateAuthority
+from ...egress.tls import CertificateAuthority
 from ...errors import SandboxError
 from ...hostfs.folders import empty_tree
 from ...planning import Plan
