@@ -10,14 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from ..policy import secrets as policy_secrets
 from ..policy.hosts import Endpoint
-from ..policy.secrets import CREDENTIAL_HEADERS, SecretScope, is_below
+from ..policy.secrets import CREDENTIAL_HEADERS, PLACEHOLDER_PREFIX, SecretScope, is_below
 from ..wire.http import Headers
 from . import scrub
 from .presets import Credential
 
-PLACEHOLDER_PREFIX = policy_secrets.PLACEHOLDER_PREFIX
 MAX_BODY_BYTES = 1 << 20
 MIRROR_CREDENTIALS = "mirror credentials"
 _PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX.encode() + rb"[0-9a-f]{32}")
@@ -43,7 +41,7 @@ class Vault:
 
     def __init__(self) -> None:
         self.credentials: Sequence[Credential] = ()
-        self._secrets: dict[str, Secret] = {}
+        self.secrets: Mapping[str, Secret] = {}
         self._placeholders: dict[str, str] = {}
         self.file_keys: Mapping[str, tuple[str, Secret]] = {}
         """The keys from .env files, each with its name, by placeholder. They are not put in the guest's env."""
@@ -51,10 +49,6 @@ class Vault:
         """The named secrets and the file keys together, each with its name."""
         self._scrub_forms: deque[tuple[SecretScope, set[bytes]]] = deque(maxlen=1000)
         """The forms to scrub for each scope. Earlier values stay, since a server may still quote one."""
-
-    @property
-    def secrets(self) -> Mapping[str, Secret]:
-        return self._secrets
 
     def reserve(self, placeholders: Mapping[str, str]) -> None:
         """Adopt the placeholders that a box has already been given, by the secrets' names."""
@@ -66,7 +60,7 @@ class Vault:
         """Replace all secrets. A name keeps its placeholder, so a program that has read it uses the new value."""
         for name in named_secrets:
             self._placeholders.setdefault(name, new_placeholder())
-        self._secrets = dict(named_secrets)
+        self.secrets = dict(named_secrets)
         self.file_keys = file_keys or {}
         named = {self._placeholders[name]: (name, secret) for name, secret in named_secrets.items()}
         self.by_placeholder = {**self.file_keys, **named}
@@ -79,7 +73,7 @@ class Vault:
 
     def placeholders(self) -> dict[str, str]:
         """Return the placeholder of each named secret."""
-        return {name: self._placeholders[name] for name in self._secrets}
+        return {name: self._placeholders[name] for name in self.secrets}
 
     def is_for(self, endpoint: Endpoint) -> bool:
         """Return whether any secret or mirror credential may be sent to this endpoint."""

@@ -10,12 +10,12 @@ import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...egress.vault import PLACEHOLDER_PREFIX
 from ...engines import GUEST_ID, Image
 from ...errors import SandboxError
 from ...hostfs.safe_dir import translate_os_errors
 from ...planning import Plan, environment, etc
 from ...policy.folders import LAYER, within
+from ...policy.secrets import PLACEHOLDER_PREFIX
 from ...store.snapshots.blobs import Blobs
 from ...store.snapshots.catalog import SnapshotRecord
 from ...store.snapshots.manifest import Manifest

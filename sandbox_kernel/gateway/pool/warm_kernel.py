@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...egress.vault import PLACEHOLDER_PREFIX
 from ...errors import SandboxError
 from ...planning import Plan, python_kernel
+from ...policy.secrets import PLACEHOLDER_PREFIX
 from ...policy.settings import Settings
 from ...text import printable
 from ...wire import records
