@@ -1,28 +1,67 @@
-"""The shared gateway as a process. `jupyter sandbox serve` executes this module."""
+"""The shared gateway's process and its HTTP server. `jupyter sandbox serve` executes this module."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import re
 import resource
 import signal
 import ssl
 import sys
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
+
+import h11
+import msgspec
 
 from ..aio import TaskSet, wait_at_most
+from ..api import shared_gateway as s
 from ..api.paths import try_lock
 from ..engines import default_engines
 from ..engines.poller import file_stamp
-from ..errors import SandboxError
-from ..text import printable
+from ..errors import SandboxError, suggest
+from ..text import printable, quoted, wellformed
+from ..wire.aio import SocketDuplex, keep_alive
+from ..wire.http import HttpPeer
 from ..workers import Workers
+from . import ops, start_box
 from .hub import Hub
-from .server import REQUEST_TIMEOUT, serve_connection
+from .ops import ServiceCall
 from .service import Service, run_periodically
 from .user_policy import LoadedSettings
 
-log = logging.getLogger(__name__)
+log = logging.getLogger(__package__)  # `__name__` is "__main__", which --debug would not reach
+
+_REQUEST_TIMEOUT = 20
+_HEADERS = [("Content-Type", "application/json"), ("Connection", "close")]
+_STATUS = {"not_logged_in": 401, "forbidden": 403, "not_found": 404, "unknown_operation": 404, "too_many": 429}
+_STATUS |= {"engine_unavailable": 503, "internal": 500, "store_failed": 500}
+
+
+_Route = tuple[type[s.Request], Callable[[ServiceCall, Any], Awaitable[object]]]
+"""The type of a call's request, and its handler."""
+
+
+_FOR_USERS: dict[str, _Route] = {
+    "terms": (s.ProfileRequest, ops.terms),
+    "ask": (s.SubmitAccessRequest, ops.ask),
+    "discard": (s.VolumesRequest, ops.discard),
+    "release": (s.VolumesRequest, ops.release),
+    "box": (s.StartBox, start_box.run_box),
+    "line": (s.BoxIdRequest, start_box.open_control_connection),
+}
+_FOR_ADMINISTRATORS: dict[str, _Route] = {
+    "sandboxes": (s.AdminQuery, ops.sandboxes),
+    "stop": (s.StopBoxes, ops.stop),
+    "usage": (s.AdminQuery, ops.usage),
+    "audit": (s.AdminQuery, ops.audit),
+    "requests": (s.AdminQuery, ops.requests),
+    "grant": (s.AnswerAccessRequest, ops.grant),
+    "reject": (s.AnswerAccessRequest, ops.reject),
+}
+_ROUTES = _FOR_USERS | _FOR_ADMINISTRATORS
 
 
 class Certificate:
@@ -77,7 +116,7 @@ async def _serve(service: Service, certificate: Certificate) -> None:
         loop.add_signal_handler(number, stopping.set)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        tasks.spawn(serve_connection(service, reader, writer))
+        tasks.spawn(_serve_connection(service, reader, writer))
 
     host, port = service.options.listen
     try:
@@ -86,7 +125,7 @@ async def _serve(service: Service, certificate: Certificate) -> None:
             host,
             port,
             ssl=certificate.context,
-            ssl_handshake_timeout=REQUEST_TIMEOUT,
+            ssl_handshake_timeout=_REQUEST_TIMEOUT,
             backlog=1024,
             limit=256 * 1024,
         )
@@ -123,6 +162,76 @@ def _lock_state_folder(state: Path) -> None:
         raise SandboxError("bad_folder", f"Cannot use {state}: {error.strerror}.", hint) from None
     if not try_lock(descriptor):
         raise SandboxError("in_use", f"Another shared gateway uses {state}.", "Give each its own `state`.")
+
+
+async def _serve_connection(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Read one call, authenticate it, run its handler, and send the reply or the error.
+
+    A connection carries one call, whose body is decoded only once the Hub knows the caller.
+    """
+    keep_alive(writer)
+    peer = HttpPeer(SocketDuplex(reader, writer), server=True)
+    call = None
+    with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
+        try:
+            async with asyncio.timeout(_REQUEST_TIMEOUT):
+                if not isinstance(head := await peer.receive(), h11.Request):
+                    return
+                body = await peer.body(s.MAX_REQUEST_BYTES)
+            if body is None:
+                raise SandboxError("too_large", "A request to the shared gateway may have 256 KiB.", "Send less.")
+            token = _token(head)
+            # The Hub revokes a server's token as it stops the server, perhaps before its sandboxes have ended.
+            is_release = head.target == f"{s.PREFIX}release".encode()
+            call = ServiceCall(service, await service.hub.identify(token, is_release), token, reader, writer)
+            status, reply = 200, await _dispatch(call, head, body)
+        except SandboxError as error:
+            status, reply = _STATUS.get(error.reason, 400), _error_body(error)
+        except (OSError, h11.ProtocolError):
+            raise
+        except Exception:
+            log.exception("A call failed")
+            failure = SandboxError("internal", "The shared gateway failed.", "Its log has the details.")
+            status, reply = 500, _error_body(failure)
+        if not (call and call.is_upgraded):
+            text = msgspec.json.encode(reply) + b"\n"
+            headers = [*_HEADERS, ("Content-Length", str(len(text)))]
+            await peer.send(h11.Response(status_code=status, headers=headers), h11.Data(text), h11.EndOfMessage())
+
+
+async def _dispatch(call: ServiceCall, head: h11.Request, body: bytes) -> object:
+    call.account.calls.take()
+    name = head.target.decode("latin-1").removeprefix(s.PREFIX)
+    if head.method != b"POST" or name not in _ROUTES:
+        raise SandboxError("unknown_operation", f"There is no call {quoted(name)}.", suggest(name, _ROUTES))
+    try:
+        if name in _FOR_ADMINISTRATORS and not call.identity.is_admin:
+            hint = "Use a token from the Hub's token page that has admin:servers or custom:sandbox:admin."
+            raise SandboxError("forbidden", "Only an administrator may do that.", hint)
+        request_type, handler = _ROUTES[name]
+        return await handler(call, _decode(body, request_type))
+    except SandboxError as error:
+        log.debug("Refused the call %s of %r: %r", name, call.identity.name, error.message)
+        call.account.count("refused", "", name).add(error.message)
+        raise
+
+
+def _decode(body: bytes, request_type: type[s.Request]) -> s.Request:
+    try:
+        return msgspec.json.decode(body, type=request_type)
+    except (ValueError, RecursionError) as error:
+        message = printable(f"The shared gateway cannot use that request: {error}.", 300)
+        raise SandboxError("bad_request", message, "Check that both ends have the same release.") from None
+
+
+def _token(head: h11.Request) -> str:
+    authorization = next((value for name, value in head.headers if name == b"authorization"), b"")
+    match = re.fullmatch(rb"(?i:token|bearer) +([!-~]{1,1000})", authorization)
+    return match[1].decode() if match else ""
+
+
+def _error_body(error: SandboxError) -> dict[str, str]:
+    return {key: wellformed(text) for key, text in error.to_json().items()}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The handlers of the shared gateway's calls, except for those in `start_box.py`.
 
-`server.py` authenticates the caller, and checks who may make which call, before a handler runs.
+`__main__.py` authenticates the caller, and checks who may make which call, before a handler runs.
 """
 
 import asyncio
