@@ -17,6 +17,8 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from ..aio import wait_at_most
+
 INTERVAL = 0.2
 _SLOW_ROUND = 0.5
 """Seconds after which a round counts as hanging."""
@@ -71,9 +73,7 @@ class SharedPoller:
         if by_key and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._poll())
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await woken.wait()
+            await wait_at_most(seconds, woken.wait())
         finally:
             woken.clear()
             for key, watch in by_key.items():

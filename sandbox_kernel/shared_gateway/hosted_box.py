@@ -11,7 +11,7 @@ from functools import partial
 
 import msgspec
 
-from ..aio import Interrupted, TaskSet, run_until
+from ..aio import Interrupted, TaskSet, run_until, wait_at_most
 from ..api import shared_gateway as s
 from ..egress.dialer import Blocked, Dialer, Unreachable
 from ..egress.gate import Gate, TrafficCount
@@ -259,9 +259,7 @@ class HostedBox:
 
     async def report_exit(self, ending: s.BoxExit) -> None:
         """Send the final event, and close the control connection."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_REPORT_EXIT_TIMEOUT):
-                await self._send_event(s.RemoteEvent(ending=ending))
+        await wait_at_most(_REPORT_EXIT_TIMEOUT, self._send_event(s.RemoteEvent(ending=ending)))
         if self._control:
             self._control.close()
         await self._tasks.cancel()

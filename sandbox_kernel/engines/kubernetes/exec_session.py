@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlencode
 
+from ...aio import wait_at_most
 from ...errors import SandboxError
 from ...text import TailBuffer, printable
 from .api import PODS, TIMEOUT, ClusterApi, Json
@@ -98,9 +99,7 @@ class ExecSession:
 
     async def close(self) -> None:
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.2):
-                    await self._socket.close()
+            await wait_at_most(0.2, self._socket.close())
         finally:
             await self._client.close()
 
