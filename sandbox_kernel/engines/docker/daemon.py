@@ -116,6 +116,8 @@ class Daemon:
 
         self.address = address
         self.errors = docker.errors
+        self.failures = (docker.errors.DockerException, OSError)
+        """What a call to the daemon may raise."""
         self._import_lock = threading.Lock()
         self._mountable: dict[Path, bool] = {}
         try:
@@ -128,7 +130,7 @@ class Daemon:
                 offered = _limits_of_podman(api) if podman else _limits_of_docker(raw_info)
                 # Make a client for each use. A long-lived one keeps a connection open for each URL that it has seen.
                 self.client: Callable[..., Any] = functools.partial(client, version=api.api_version)
-        except (docker.errors.DockerException, OSError) as error:
+        except self.failures as error:
             hint = START_HINT if address.path else "Check the address, and that the TLS files are that daemon's."
             raise EngineUnavailable(f"Docker did not answer at {address} ({error_text(error)}).", hint) from error
         self._clock_offset = _clock_offset_of(raw_info.get("SystemTime") or "")
@@ -269,7 +271,7 @@ class Daemon:
                             last_report = time.monotonic()
                             done, total = (format_size(sum(column)) for column in zip(*layers.values(), strict=True))
                             progress(f"Pulling {image}: {done} of {total}")
-        except (self.errors.DockerException, OSError) as error:
+        except self.failures as error:
             raise SandboxError(
                 "image_missing",
                 f"The image {image} is not at {self.address}, and pulling it failed: {error_text(error)}",
@@ -396,7 +398,7 @@ class Daemon:
         try:
             with self.client() as api:
                 found = api.inspect_container(name)
-        except (self.errors.DockerException, OSError):
+        except self.failures:
             return "", 0
         return found["Id"], found["State"]["Pid"]
 
@@ -416,7 +418,7 @@ class Daemon:
             with self.client() as api:
                 found = api.inspect_container(name)
                 now = api.inspect_image(found["Config"]["Image"])["Id"]
-        except (self.errors.DockerException, OSError):
+        except self.failures:
             return True
         return bool(now.removeprefix("sha256:") != found["Image"].removeprefix("sha256:"))
 
@@ -426,7 +428,7 @@ class Daemon:
             with self.client() as api:
                 is_recent = tuple(map(int, api.api_version.split("."))) >= (1, 41)
                 return dict(api.stats(name, stream=False, one_shot=is_recent or None))
-        except (self.errors.DockerException, OSError):
+        except self.failures:
             return {}
 
     def memory_kills(self, name: str, since: float) -> int:
@@ -436,7 +438,7 @@ class Daemon:
         try:
             with self.client() as api, contextlib.closing(api.events(*window, filters=filters, decode=True)) as events:
                 return sum(1 for _ in events)
-        except (self.errors.DockerException, OSError):
+        except self.failures:
             return 0
 
     @contextlib.contextmanager
@@ -445,7 +447,7 @@ class Daemon:
         try:
             with self.client() as api:
                 yield api
-        except (self.errors.DockerException, OSError) as error:
+        except self.failures as error:
             raise _failure(action, error) from error
 
     @contextlib.contextmanager

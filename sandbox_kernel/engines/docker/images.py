@@ -55,7 +55,7 @@ class DockerImages(Images):
         try:
             with self.daemon.client(timeout=_TIMEOUT) as api:
                 yield api
-        except (self.daemon.errors.DockerException, OSError) as error:
+        except self.daemon.failures as error:
             hint = "Check the free space of Docker's disk. `jupyter sandbox doctor` checks the engine."
             raise SandboxError("build_failed", f"Docker could not {action}: {error_text(error)}", hint) from error
 
@@ -261,7 +261,7 @@ class _DockerDrafts(ImageDrafts):
         with self._daemon.client() as api:
             try:
                 api.start(name)
-            except (self._daemon.errors.DockerException, OSError) as error:
+            except self._daemon.failures as error:
                 hint = "RUN needs /bin/sh in the image, and the user that USER names."
                 raise SandboxError("build_failed", f"The step did not start: {error_text(error)}", hint) from error
 

@@ -132,7 +132,6 @@ class _Launch:
         client = await self._open_setup_client(pod, PREPARE)
         await pvc.prepare_volumes(self._api, self._context.box_context, self._spec.volumes, client)
         await client.finish()
-        await client.close()
         await to_thread_uncancellable(pod.delete)
 
     async def _run_init_containers(self, pod: Pod, canary: isolation_check.CanaryPod) -> None:
@@ -144,11 +143,9 @@ class _Launch:
         takes_interface_down = context.cluster.isolation == "interface"
         if takes_interface_down:
             await client.finish()
-            await client.close()
             client = await self._open_setup_client(pod, NETWORK)
         await isolation_check.isolate(pod, client, canary, takes_interface_down)
         await client.finish()
-        await client.close()
 
 
 class _ReportedUsage(msgspec.Struct):

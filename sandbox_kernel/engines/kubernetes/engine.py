@@ -1,10 +1,11 @@
 """The engine's entry points. They import the rest only once a cluster is used, to keep other gateways small."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ...policy.regions import KUBERNETES, Region
-from ..base import Box, BoxContext, BoxSpec, Capabilities, Engine, Progress
+from ...policy.regions import KUBERNETES, Cluster, Region
+from ..base import Box, BoxContext, BoxSpec, Capabilities, Engine, EngineUnavailable, Progress
 from . import kubeconfig
 
 
@@ -15,7 +16,9 @@ class Kubernetes(Engine):
     _was_used = False
 
     def is_present(self, env: Mapping[str, str]) -> bool:
-        return kubeconfig.is_present(env)
+        with contextlib.suppress(EngineUnavailable):
+            return bool(kubeconfig.find_cluster(Cluster(), env))
+        return False
 
     def capabilities(self, region: Region, env: Mapping[str, str], folder: Path) -> Capabilities:
         """Describe the cluster without loading its credentials.

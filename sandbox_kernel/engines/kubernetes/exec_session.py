@@ -171,9 +171,10 @@ class SetupClient:
         return reply.result()["result"]
 
     async def finish(self) -> None:
-        """Let the container succeed. After a `close` without this it fails, and no later container starts."""
+        """Let the container succeed, and close. After only a `close` it fails, and no later container starts."""
         await self._send(-1, "finish", ())
         await asyncio.wait([self._reply_task], timeout=TIMEOUT)
+        await self.close()
 
     async def close(self) -> None:
         self._reply_task.cancel()

@@ -83,12 +83,6 @@ def find_cluster(cluster: Cluster, env: Mapping[str, str]) -> ClusterAccess:
     )
 
 
-def is_present(env: Mapping[str, str]) -> bool:
-    with contextlib.suppress(EngineUnavailable):
-        return bool(find_cluster(Cluster(), env))
-    return False
-
-
 def key_files(access: ClusterAccess) -> tuple[str, ...]:
     """Return the files whose reader could control the cluster, or whose writer could make the gateway run code."""
     if not access.files:

@@ -55,8 +55,8 @@ def safe_name(text: str) -> str:
     return text if _SAFE_NAME.fullmatch(text) else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
-def claim_name(gateway: str, sandbox: str) -> str:
-    return f"sandbox-{safe_name(gateway)}-{safe_name(sandbox)}"
+def claim_name(context: BoxContext) -> str:
+    return f"sandbox-{safe_name(context.gateway)}-{safe_name(context.sandbox)}"
 
 
 def checked_file_name(name: str) -> str:
@@ -72,7 +72,7 @@ def claim(context: PodContext) -> Json:
     spec: Json = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": str(cluster.storage)}}}
     if cluster.storage_class:
         spec["storageClassName"] = cluster.storage_class
-    name = claim_name(context.box_context.gateway, sandbox)
+    name = claim_name(context.box_context)
     return {"metadata": _metadata(name, context, {SANDBOX_LABEL: safe_name(sandbox)}), "spec": spec}
 
 
@@ -186,7 +186,7 @@ def _add_gpus(container: Json, gpus: Gpus) -> None:
 def _add_claim(pod: Json, context: PodContext, set_fs_group: bool) -> None:
     """Give the pod the sandbox's own claim. With `set_fs_group`, the claim's files are given to the guest."""
     spec = pod["spec"]
-    name = claim_name(context.box_context.gateway, context.box_context.sandbox)
+    name = claim_name(context.box_context)
     spec["volumes"] = [*spec.get("volumes", ()), {"name": "own", "persistentVolumeClaim": {"claimName": name}}]
     if set_fs_group:
         security = spec["securityContext"]
@@ -198,10 +198,8 @@ def _add_claim(pod: Json, context: PodContext, set_fs_group: bool) -> None:
 
 
 def _sandbox_pod(spec: BoxSpec, context: PodContext, network: str, containers: list[Json]) -> Json:
-    box_context = context.box_context
-    labels = {NETWORK_LABEL: network, SANDBOX_LABEL: safe_name(box_context.sandbox)}
-    stem = claim_name(box_context.gateway, box_context.sandbox)
-    pod = _pod(stem, context, labels, spec.ids or (GUEST_ID, GUEST_ID), containers)
+    labels = {NETWORK_LABEL: network, SANDBOX_LABEL: safe_name(context.box_context.sandbox)}
+    pod = _pod(claim_name(context.box_context), context, labels, spec.ids or (GUEST_ID, GUEST_ID), containers)
     if context.node:
         term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [context.node]}]}
         required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}

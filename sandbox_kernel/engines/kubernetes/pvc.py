@@ -53,7 +53,7 @@ def wake_scheduler(api: ClusterApi, context: BoxContext, pod: str) -> None:
 
     A scheduler can miss the binding. It then ignores the pod for five minutes, or until the claim changes.
     """
-    name = manifests.claim_name(context.gateway, context.sandbox)
+    name = manifests.claim_name(context)
     with contextlib.suppress(EngineUnavailable):
         if (claim := api.get(CLAIMS, name)) and claim["status"].get("phase") == "Bound":
             api.patch(CLAIMS, name, {"metadata": {"annotations": {"sandbox-kernel.awaited-by": pod}}})
@@ -77,14 +77,14 @@ async def prepare_volumes(api: ClusterApi, context: BoxContext, volumes: Sequenc
 
 def discard(context: BoxContext, volumes: Collection[str]) -> None:
     """Mark volumes for removal. No guest sees them again, and their space is freed when the next box starts."""
-    for note in find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
+    for note in find_notes(context.folder, _KIND, manifests.claim_name(context)):
         note.write(sorted({*note.discarded(), *map(manifests.checked_file_name, volumes)}))
 
 
 def release(context: BoxContext, spared: Collection[str]) -> list[str]:
     """Delete the claim. If any volume is spared, keep the whole claim for the user, and return where to find it."""
     places = []
-    for note in find_notes(context.folder, _KIND, manifests.claim_name(context.gateway, context.sandbox)):
+    for note in find_notes(context.folder, _KIND, manifests.claim_name(context)):
         with contextlib.suppress(EngineUnavailable):  # a sweep tries again
             if spared:
                 log.debug("Keeping the claim %s, which holds work that did not reach the user", note.name)
@@ -105,7 +105,7 @@ def sweep(folder: Path) -> None:
 
 
 def _note(api: ClusterApi, context: BoxContext) -> CleanupNote:
-    return CleanupNote(api, _KIND, manifests.claim_name(context.gateway, context.sandbox))
+    return CleanupNote(api, _KIND, manifests.claim_name(context))
 
 
 def _delete(note: CleanupNote) -> None:
