@@ -11,8 +11,8 @@ import pytest
 from sandbox_kernel import Sandbox
 from sandbox_kernel.engines.docker import daemon as docker_daemon
 from sandbox_kernel.engines.docker.address import DaemonAddress
+from sandbox_kernel.engines.linux.cgroups import usage_from_docker_stats
 from sandbox_kernel.engines.linux.namespaces import BoxNamespaces
-from sandbox_kernel.engines.linux.usage import usage_from_docker_stats
 from sandbox_kernel.wire.records import draft_name
 from tests.support.sandboxes import refusal
 from tests.support.waiting import eventually

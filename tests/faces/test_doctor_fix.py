@@ -12,7 +12,7 @@ import pexpect
 import pytest
 
 from sandbox_kernel.cli import maintenance
-from sandbox_kernel.engines.bubblewrap import diagnosis, program
+from sandbox_kernel.engines.bubblewrap import diagnosis, engine
 from tests.support import daemons
 
 INSTALL = "apt-get install --yes --no-install-recommends"
@@ -124,7 +124,7 @@ def ubuntu(machine, tmp_path, monkeypatch):
     (tmp_path / "profiles").mkdir()
     for name, path in {"_RESTRICTION": "restriction", "_PROFILES": "profiles", "_SHIPPED": "shipped"}.items():
         monkeypatch.setattr(diagnosis, name, tmp_path / path)
-    for module in (program, diagnosis):
+    for module in (engine, diagnosis):
         monkeypatch.setattr(module, "SYSTEM_PROGRAM", str(tmp_path / "bwrap"))
     return tmp_path
 
@@ -149,6 +149,6 @@ def test_condas_bubblewrap_gives_way_to_the_one_that_apparmor_allows(ubuntu, mac
     (world.root / "conda-meta").mkdir()
     for place in (machine.folder, ubuntu):
         (place / "bwrap").symlink_to(machine.real)
-    assert program.find_program(str(machine.folder)) == str(ubuntu / "bwrap")
+    assert engine.find_program(str(machine.folder)) == str(ubuntu / "bwrap")
     (ubuntu / "restriction").write_text("0\n")
-    assert program.find_program(str(machine.folder)) == str(machine.folder / "bwrap")
+    assert engine.find_program(str(machine.folder)) == str(machine.folder / "bwrap")

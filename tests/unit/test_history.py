@@ -15,7 +15,7 @@ from sandbox_kernel import SandboxError
 from sandbox_kernel.api.telemetry import SandboxUsage
 from sandbox_kernel.egress import scrub
 from sandbox_kernel.engines import Counters, Usage
-from sandbox_kernel.engines.linux.usage import UsageMeter, usage_from_docker_stats
+from sandbox_kernel.engines.linux.cgroups import UsageMeter, usage_from_docker_stats
 from sandbox_kernel.gateway.telemetry import recorder
 from sandbox_kernel.hostfs import settings_files
 from sandbox_kernel.policy import schema

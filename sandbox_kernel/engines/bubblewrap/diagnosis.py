@@ -57,9 +57,7 @@ _EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")
 
 def is_restricted() -> bool:
     """Return True if AppArmor denies user namespaces to programs with no profile, as on Ubuntu 24.04 and later."""
-    with contextlib.suppress(OSError):
-        return Path(_RESTRICTION).read_text().strip() == "1"
-    return False
+    return _read(Path(_RESTRICTION)).strip() == "1"
 
 
 def repair_commands(path: str, missing: Sequence[str], in_a_container: bool) -> list[list[str]]:

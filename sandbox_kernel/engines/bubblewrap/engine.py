@@ -1,20 +1,23 @@
-"""Starting and stopping bubblewrap boxes."""
+"""Finding the bubblewrap program, and starting and stopping boxes with it."""
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import math
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...aio import to_thread_uncancellable, uncancellable
 from ...errors import SandboxError
@@ -33,17 +36,113 @@ from ..base import (
     Progress,
     Usage,
 )
-from ..linux import cgroups, uid_mapping
+from ..linux import cgroups, seccomp, syscalls, uid_mapping
 from ..linux.memory_watchdog import MEMORY_FOLDERS, MemoryWatchdog
 from ..linux.namespaces import BoxNamespaces, HotMounter
-from ..linux.usage import UsageMeter
-from .arguments import build_arguments
-from .diagnosis import find_container, hint_for_refusal, repair_commands
-from .program import INSTALL_HINT, Installation, file_holding, find_program, inspect_installation, spawn
+from .arguments import FIRST_FREE_PORT, build_arguments
+from .diagnosis import SYSTEM_PROGRAM, find_container, hint_for_refusal, is_restricted, repair_commands
 
 log = logging.getLogger(__name__)
 
 _KILL_TIMEOUT = 1.0
+
+_INSTALL_HINT = "Install bubblewrap 0.4 or newer, for example with `sudo apt install bubblewrap`."
+_programs_opening_low_ports: set[str] = set()
+
+
+@dataclass(frozen=True)
+class _Installation:
+    """The bubblewrap to run, and what it supports."""
+
+    program: str
+    options: frozenset[str]
+    seccomp_filter: bytes
+    opens_low_ports: bool
+
+
+def find_program(path: str) -> str | None:
+    """Find bubblewrap on `path`. Where AppArmor allows only the system's, prefer that to conda's."""
+    program = shutil.which("bwrap", path=path)
+    is_from_conda = program and os.path.isdir(f"{os.path.dirname(program)}/../conda-meta")
+    return SYSTEM_PROGRAM if is_from_conda and is_restricted() and shutil.which(SYSTEM_PROGRAM) else program
+
+
+def _inspect_installation(path: str) -> _Installation:
+    """Find bubblewrap on `path` and probe it. Raise EngineUnavailable if it or libseccomp is missing. This blocks."""
+    program = find_program(path)
+    missing = [] if seccomp.is_installed() else ["libseccomp"]
+    if program is None:
+        commands = repair_commands(path, ["bubblewrap", *missing], bool(find_container()))
+        raise EngineRepairable("bubblewrap is not installed.", _INSTALL_HINT, commands)
+    if missing:
+        raise EngineRepairable(
+            "bubblewrap's system call filter needs libseccomp, which is not installed.",
+            "Install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Arch).",
+            repair_commands(path, missing, bool(find_container())),
+        )
+    options = _supported_options(program, os.stat(program).st_mtime_ns)
+    return _Installation(program, options, seccomp.build_filter(), "--file" in options and _opens_low_ports(program))
+
+
+def _opens_low_ports(program: str) -> bool:
+    """Try whether bubblewrap can open a box's low ports by itself. Only a success is cached.
+
+    That avoids a helper, which AppArmor may refuse. It must be tried first, because a failure would end a real box.
+    """
+    if program not in _programs_opening_low_ports:
+        isolation = ["--unshare-user", "--unshare-net", "--unshare-pid", "--ro-bind", "/", "/", "--proc", "/proc"]
+        command = [program, *isolation, "--file", "0", FIRST_FREE_PORT, "/bin/true"]
+        # If bubblewrap cannot run at all, the start of a box gives a better explanation.
+        with (
+            contextlib.suppress(EngineUnavailable),
+            open(_file_holding(b"0")) as zero_file,
+            _spawn(command, zero_file.fileno(), []) as trial,
+        ):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if trial.wait(10) == 0:
+                    _programs_opening_low_ports.add(program)
+            trial.kill()
+        log.debug("%s opens low ports by itself: %s", program, program in _programs_opening_low_ports)
+    return program in _programs_opening_low_ports
+
+
+def _spawn(command: list[str], stream: int, pass_fds: list[int]) -> subprocess.Popen[bytes]:
+    """Run bubblewrap as the guest's user, with `stream` as its stdin and stdout.
+
+    For a box, call this on the main thread: --die-with-parent fires when the spawning thread ends.
+    """
+    with contextlib.ExitStack() as stack:
+        popen_options: dict[str, Any] = {"start_new_session": True}
+        if uid_mapping.is_real_root():
+            # The guest's uid may be unable to reach the program by its path, as under /root.
+            program = os.open(command[0], os.O_PATH)
+            stack.callback(os.close, program)
+            pass_fds = [*pass_fds, program]
+            uid, gid = uid_mapping.guest_ids()
+            popen_options |= {"user": uid, "group": gid, "extra_groups": [], "executable": f"/proc/self/fd/{program}"}
+        try:
+            return subprocess.Popen(
+                command, stdin=stream, stdout=stream, stderr=subprocess.PIPE, pass_fds=pass_fds, env={}, **popen_options
+            )
+        except OSError as error:
+            raise EngineUnavailable(f"Could not run {command[0]}: {error.strerror}.", _INSTALL_HINT) from error
+
+
+@functools.cache
+def _supported_options(program: str, _modified: int) -> frozenset[str]:
+    """Read the options from `--help`. The modification time is only a part of the cache's key."""
+    try:
+        usage = subprocess.run([program, "--help"], capture_output=True, timeout=10, env={}).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise EngineUnavailable(f"Could not run {program}: {error}.", _INSTALL_HINT) from error
+    return frozenset(re.findall(r"--[a-z-]+", usage.decode(errors="replace")))
+
+
+def _file_holding(content: bytes) -> int:
+    """Return a descriptor of a new in-memory file with this content."""
+    descriptor = syscalls.memory_file()
+    os.pwrite(descriptor, content, 0)
+    return descriptor
 
 
 class Bubblewrap(Engine):
@@ -61,7 +160,7 @@ class Bubblewrap(Engine):
             )
         if sys.platform != "linux":
             raise EngineUnavailable("bubblewrap runs only on Linux.", "Use Docker with a named image.")
-        installation = await asyncio.to_thread(inspect_installation, context.env.get("PATH", os.defpath))
+        installation = await asyncio.to_thread(_inspect_installation, context.env.get("PATH", os.defpath))
         if "--overlay" not in installation.options and any(mount.below for mount in spec.mounts):
             raise EngineUnavailable("This bubblewrap makes no overlays.", "Install bubblewrap 0.11 or newer.")
         gateway_end, box_end = socket.socketpair()
@@ -78,7 +177,7 @@ class Bubblewrap(Engine):
 
     def warm_up(self) -> None:
         if sys.platform == "linux":
-            inspect_installation(os.environ.get("PATH", os.defpath))
+            _inspect_installation(os.environ.get("PATH", os.defpath))
             uid_mapping.warm_up()
 
     def is_present(self, env: Mapping[str, str]) -> bool:
@@ -99,7 +198,7 @@ class _BubblewrapBox(Box):
         self._staging = uid_mapping.MountStaging(context)
         self._name = f"sandbox-kernel-{context.gateway}-{context.box}"
         self._cgroups = cgroups.Cgroups(self._name, context.folder)
-        self._meter: UsageMeter | None = None
+        self._meter: cgroups.UsageMeter | None = None
         self._confine_task: asyncio.Task[int | None] | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._stderr_task: asyncio.Task[None] | None = None
@@ -109,7 +208,7 @@ class _BubblewrapBox(Box):
         self._hot_mounter: HotMounter | None = None
         self._has_low_ports = False
 
-    async def launch(self, installation: Installation, stream: socket.socket) -> None:
+    async def launch(self, installation: _Installation, stream: socket.socket) -> None:
         """Run bubblewrap with `stream` as the command's stdin and stdout. After an error, call `stop`."""
         spec = await to_thread_uncancellable(self._staging.stage, self._spec)
         options = installation.options
@@ -133,16 +232,16 @@ class _BubblewrapBox(Box):
                 replace(spec, mounts=tuple(mounts)),
                 uid_mapping.guest_ids(),
                 options,
-                pass_descriptor(file_holding(installation.seccomp_filter)),
-                {mask.target: pass_descriptor(file_holding(b"")) for mask in spec.masks if not mask.is_folder},
-                pass_descriptor(file_holding(b"0")) if installation.opens_low_ports else None,
+                pass_descriptor(_file_holding(installation.seccomp_filter)),
+                {mask.target: pass_descriptor(_file_holding(b"")) for mask in spec.masks if not mask.is_folder},
+                pass_descriptor(_file_holding(b"0")) if installation.opens_low_ports else None,
             )
             gateway_end, box_end = socket.socketpair()
             self._confine_task = asyncio.create_task(self._confine_first_process(gateway_end))
             args += ["--info-fd", str(pass_descriptor(box_end.detach()))]
-            args_file = pass_descriptor(file_holding(b"".join(os.fsencode(word) + b"\0" for word in args)))
+            args_file = pass_descriptor(_file_holding(b"".join(os.fsencode(word) + b"\0" for word in args)))
             command = [installation.program, "--args", str(args_file), "--", *spec.command]
-            self._process = spawn(command, stream.fileno(), passed)
+            self._process = _spawn(command, stream.fileno(), passed)
             log.debug("Started %s as process %d of %s", self._name, self._process.pid, installation.program)
             self._stderr_task = asyncio.create_task(self._collect_stderr(self._process))
 
@@ -150,9 +249,9 @@ class _BubblewrapBox(Box):
         await to_thread_uncancellable(self._staging.release)
         first_pid = await self._confine_task if self._confine_task else None
         if first_pid is None or self._first_process is None:
-            raise EngineUnavailable("bubblewrap did not say which process it started.", INSTALL_HINT)
+            raise EngineUnavailable("bubblewrap did not say which process it started.", _INSTALL_HINT)
         self._namespaces = self._first_process
-        self._meter = UsageMeter(self._namespaces, self._name)
+        self._meter = cgroups.UsageMeter(self._namespaces, self._name)
         if "memory" not in self.enforced:
             log.debug("No cgroup limits the memory of %s, so a watchdog does", self._name)
             self._watchdog = MemoryWatchdog(first_pid, self._spec.limits.memory, MEMORY_FOLDERS)
@@ -163,7 +262,7 @@ class _BubblewrapBox(Box):
             return None
         message = f"bubblewrap could not start a sandbox ({stderr})."
         if "Unknown option" in stderr:
-            return EngineUnavailable(message, INSTALL_HINT)
+            return EngineUnavailable(message, _INSTALL_HINT)
         container = find_container()
         if hint := hint_for_refusal(stderr, container):
             return EngineRepairable(message, hint, repair_commands(self._path, [], bool(container)))

@@ -36,7 +36,6 @@ from ..images import ImageEngine, Images
 from ..linux import cgroups, uid_mapping
 from ..linux.memory_watchdog import MEMORY_FOLDERS, MemoryWatchdog
 from ..linux.namespaces import BoxNamespaces
-from ..linux.usage import UsageMeter, usage_from_docker_stats
 from . import config, volumes
 from .address import ENV_NAMES, find_address, key_files
 from .daemon import (
@@ -296,7 +295,7 @@ class _DockerBox(Box):
         self._staging = staging
         self._started_at = time.time()
         self._namespaces: BoxNamespaces | None = None
-        self._meter: UsageMeter | None = None
+        self._meter: cgroups.UsageMeter | None = None
         self._may_be_reachable = True
 
     def describe(self, runtime: str, is_remote: bool) -> None:
@@ -379,7 +378,7 @@ class _DockerBox(Box):
         return namespaces.written_bytes() if namespaces else None
 
     def usage(self) -> Usage | None:
-        found = self._usage_from_cgroups() or usage_from_docker_stats(self._daemon.stats(self._name))
+        found = self._usage_from_cgroups() or cgroups.usage_from_docker_stats(self._daemon.stats(self._name))
         if found and not self.has_host_inodes:
             return replace(found, processes=None, estimated=found.estimated | {"processes"})
         return found
@@ -404,7 +403,7 @@ class _DockerBox(Box):
                 namespaces.is_in_group(container_id) or _has_mounts_of(pid, container_id)
             )
             if self._may_be_reachable:
-                self._meter = UsageMeter(namespaces, container_id)
+                self._meter = cgroups.UsageMeter(namespaces, container_id)
                 self._namespaces = namespaces
                 self._first_pid = pid
         return self._namespaces if self.has_host_inodes else None
