@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import functools
-import ipaddress
 import os
 import secrets
 import ssl
@@ -141,7 +140,7 @@ class CertificateAuthority:
         from cryptography.hazmat.primitives import serialization
 
         key = _new_key()
-        name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(ipaddress.ip_address(host))
+        name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)
         builder = self._new_builder(_x509_name(str(host)[-64:]), key, _LEAF_DAYS, is_authority=False)
         builder = builder.add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         builder = builder.add_extension(x509.SubjectAlternativeName([name]), critical=False)

@@ -32,17 +32,15 @@ from .ops import ServiceCall
 from .service import Service, run_periodically
 from .user_policy import LoadedSettings
 
-log = logging.getLogger(__package__)  # `__name__` is "__main__", which --debug would not reach
+log = logging.getLogger("sandbox_kernel.shared_gateway")  # --debug would not reach a logger named "__main__"
 
 _REQUEST_TIMEOUT = 20
 _HEADERS = [("Content-Type", "application/json"), ("Connection", "close")]
 _STATUS = {"not_logged_in": 401, "forbidden": 403, "not_found": 404, "unknown_operation": 404, "too_many": 429}
 _STATUS |= {"engine_unavailable": 503, "internal": 500, "store_failed": 500}
 
-
 _Route = tuple[type[s.Request], Callable[[ServiceCall, Any], Awaitable[object]]]
 """The type of a call's request, and its handler."""
-
 
 _FOR_USERS: dict[str, _Route] = {
     "terms": (s.ProfileRequest, ops.terms),

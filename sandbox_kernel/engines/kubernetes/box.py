@@ -9,7 +9,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -72,74 +72,67 @@ def _inspect_cluster(spec: BoxSpec, box_context: BoxContext, helper_image: str) 
     return api, context
 
 
+@dataclass
 class _Launch:
     """One start. Whatever it creates is pushed on `on_error`, which the caller unwinds if the start fails."""
 
-    def __init__(
-        self,
-        api: ClusterApi,
-        context: PodContext,
-        spec: BoxSpec,
-        progress: Progress,
-        on_error: contextlib.AsyncExitStack,
-    ) -> None:
-        self._api = api
-        self._context = context
-        self._spec = spec
-        self._progress = progress
-        self._on_error = on_error
-        self._has_new_claim = False
+    api: ClusterApi
+    context: PodContext
+    spec: BoxSpec
+    progress: Progress
+    on_error: contextlib.AsyncExitStack
+    has_new_claim: bool = False
 
     async def run(self) -> Box:
-        spec = self._spec
-        context = self._context
+        spec = self.spec
+        context = self.context
         manifest = manifests.box_pod(spec, context)
-        with isolation_check.find_canary(self._api, context).in_use(self._progress) as canary:
+        with isolation_check.find_canary(self.api, context).in_use(self.progress) as canary:
             if spec.volumes:
-                self._on_error.push_async_callback(to_thread_uncancellable, self._delete_new_claim)
+                self.on_error.push_async_callback(to_thread_uncancellable, self._delete_new_claim)
                 await to_thread_uncancellable(self._ensure_claim)
             if spec.volumes and spec.mounts:
                 await self._prepare_claim_in_own_pod()
             pod = await self._create(manifest)
             await self._run_init_containers(pod, canary)
         session, greeting = await pod.run(MAIN, STDIO_BRIDGE)
-        self._on_error.push_async_callback(session.close)
+        self.on_error.push_async_callback(session.close)
         box = await PodBox.create(pod, session, spec, greeting)
-        box.has_new_volumes = self._has_new_claim
+        box.has_new_volumes = self.has_new_claim
         return box
 
     def _ensure_claim(self) -> None:
-        self._has_new_claim = pvc.ensure_claim(self._api, self._context)
+        self.has_new_claim = pvc.ensure_claim(self.api, self.context)
 
     def _delete_new_claim(self) -> None:
-        if self._has_new_claim:
-            pvc.delete_new_claim(self._api, self._context.box_context)
+        if self.has_new_claim:
+            pvc.delete_new_claim(self.api, self.context.box_context)
 
     async def _create(self, manifest: Json) -> Pod:
-        pod = Pod(self._api, manifest, self._context.cluster.pending_timeout, self._progress)
-        pod.on_unbound_claim = lambda: pvc.wake_scheduler(self._api, self._context.box_context, pod.name)
-        self._on_error.push_async_callback(to_thread_uncancellable, pod.delete)
+        pod = Pod(self.api, manifest, self.context.cluster.pending_timeout, self.progress)
+        pod.on_unbound_claim = lambda: pvc.wake_scheduler(self.api, self.context.box_context, pod.name)
+        self.on_error.push_async_callback(to_thread_uncancellable, pod.delete)
         await pod.create()
         return pod
 
     async def _open_setup_client(self, pod: Pod, container: str) -> SetupClient:
         client = await pod.open_setup_client(container)
-        self._on_error.push_async_callback(client.close)
+        self.on_error.push_async_callback(client.close)
         return client
 
     async def _prepare_claim_in_own_pod(self) -> None:
-        pod = await self._create(manifests.claim_setup_pod(self._spec, self._context))
+        pod = await self._create(manifests.claim_setup_pod(self.spec, self.context))
         client = await self._open_setup_client(pod, PREPARE)
-        await pvc.prepare_volumes(self._api, self._context.box_context, self._spec.volumes, client)
+        await pvc.prepare_volumes(self.api, self.context.box_context, self.spec.volumes, client)
         await client.finish()
         await to_thread_uncancellable(pod.delete)
 
     async def _run_init_containers(self, pod: Pod, canary: isolation_check.CanaryPod) -> None:
-        spec = self._spec
-        context = self._context
+        spec = self.spec
+        context = self.context
         client = await self._open_setup_client(pod, PREPARE)
         if spec.volumes and not spec.mounts:
-            await pvc.prepare_volumes(self._api, context.box_context, spec.volumes, client)
+            await pvc.prepare_volumes(self.api, context.box_context, spec.volumes, client)
         takes_interface_down = context.cluster.isolation == "interface"
         if takes_interface_down:
             await client.finish()
