@@ -9,26 +9,32 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 import zmq
 
-from ..aio import TaskSet
+from ..aio import TaskSet, to_thread_uncancellable
 from ..api.paths import RuntimePaths
 from ..engines import EngineRegistry
+from ..engines.poller import POLLER
+from ..errors import SandboxError
 from ..policy.access import Principal, Role
+from ..store.metrics import Metrics, Samples
 from ..store.store import Store
 from ..wire.aio import SocketDuplex
 from ..workers import Workers
 from . import logs
 from .box.orphans import maintain_stores, sweep_sandboxes, sweep_sockets
 from .gateway import Gateway
-from .metrics_exporter import MetricsExporter
+from .pool.warm_start import WarmStart
 from .runtime_folder import RuntimeFolder
 from .sandbox.planner import new_id
 from .server import serve_connection
 
 log = logging.getLogger(__name__)
 
+_METRICS_BATCH_SECONDS = 1.0
+_METRICS_IDLE_SECONDS = 4.0
 _MAX_SOCKETS = 16384
 _OPEN_FILES = (65536, 10240)
 """The limits on open files to try. macOS starts with 256, and may refuse the first even with no hard limit."""
@@ -52,7 +58,7 @@ async def serve(runtime_paths: RuntimePaths, engines: EngineRegistry, agent: byt
     await sweep_sockets(runtime_paths)
     tasks = TaskSet()
     gateway.swept = tasks.spawn(sweep_sandboxes(runtime_paths, gateway.store, engines))
-    exporter = MetricsExporter(gateway)
+    exporter = _MetricsExporter(gateway)
     exporting = tasks.spawn(exporter.run())
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -125,3 +131,58 @@ def _start_janitor(runtime_paths: RuntimePaths) -> subprocess.Popen[bytes]:
     env = {**os.environ, **{f"W{index}": word for index, word in enumerate(sweep)}}
     script = "read _; exec " + " ".join(f'"$W{index}"' for index in range(len(sweep)))
     return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env=env, start_new_session=True)
+
+
+class _MetricsExporter:
+    """Writes this gateway's metrics to the store, from which they are served to Prometheus."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._counts = gateway.telemetry.counts
+        self._store = Metrics(gateway.runtime_paths)
+        self._gauges: Samples = {}
+        self._hits = 0
+        self._misses = 0
+
+    async def run(self) -> None:
+        """Write the metrics whenever they change. Cancel this once all sandboxes have gone, and then call `finish`."""
+        while True:
+            await asyncio.sleep(_METRICS_BATCH_SECONDS)
+            await self._write(await self._read_gauges())
+            await POLLER.wait((), self._counts.changed, _METRICS_IDLE_SECONDS)
+
+    async def finish(self) -> None:
+        """Write the last counts, and remove this gateway's gauges."""
+        await self._write({})
+
+    async def _read_gauges(self) -> Samples:
+        pool = await self._gateway.pool.describe()
+        gauges = Counter({("gateways", ""): 1})
+        gauges.update({("pool_spares", "box"): pool.warm, ("pool_spares", "kernel"): pool.kernels})
+        gauges["pool_memory_bytes", ""] = pool.memory
+        gauges.update(("sandboxes", sandbox.status) for sandbox in self._gateway.live_sandboxes)
+        for account in self._gateway.telemetry.accounts.values():
+            gauges["disk_bytes", ""] += account.disk.used
+            if (sampler := account.running) and (reading := sampler.reading):
+                gauges["memory_bytes", ""] += max(0, reading.memory - account.sandbox.feature(WarmStart).memory)
+                gauges["processes", ""] += reading.processes or 0
+        return gauges
+
+    async def _write(self, gauges: Samples) -> None:
+        """Write the gauges and the new counts. If that fails, the counts are kept for the next call."""
+        counts = self._counts
+        pool = self._gateway.pool
+        counts.add("pool_hits", "", pool.hits - self._hits)
+        counts.add("pool_misses", "", pool.misses - self._misses)
+        self._hits = pool.hits
+        self._misses = pool.misses
+        added = dict(counts.unwritten)
+        if added or gauges != self._gauges:
+            counts.unwritten.clear()
+            try:
+                await to_thread_uncancellable(self._store.write, self._gateway.id, added, gauges)
+                self._gauges = gauges
+            except SandboxError as error:
+                log.debug("Could not write the metrics: %s", error.message)
+                for key, amount in added.items():
+                    counts.unwritten[key] += amount

@@ -74,7 +74,7 @@ def test_no_import_goes_in_a_circle(import_graph):
     [
         (HANDLER_MODULES, {"routes"}),
         ("call", {"server"}),
-        ("gateway", {"call", "daemon", "metrics_exporter", "server"}),
+        ("gateway", {"call", "daemon", "server"}),
         ("assemble", {"gateway"}),
     ],
 )
