@@ -6,7 +6,7 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.lifecycle import DEFAULT_LIFETIME
-from sandbox_kernel.gateway.sandbox.idle_timer import IDLE_SECONDS
+from sandbox_kernel.gateway.lifecycle.lifetime import IDLE_SECONDS
 
 
 async def test_a_lifetime_ends_a_busy_sandbox_unless_it_is_extended(rig):

@@ -31,7 +31,7 @@ UNTIL_STOP = "until [ -e stop ]; do sleep 0.2; done"
 
 @pytest.fixture
 def hasty(world):
-    lifetime = copy_of_the_product(world) / "gateway/sandbox/idle_timer.py"
+    lifetime = copy_of_the_product(world) / "gateway/lifecycle/lifetime.py"
     text = lifetime.read_text()
     assert "IDLE_SECONDS = 600.0" in text
     lifetime.write_text(text.replace("IDLE_SECONDS = 600.0", f"IDLE_SECONDS = {IDLE}"))

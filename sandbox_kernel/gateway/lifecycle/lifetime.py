@@ -14,11 +14,12 @@ from ..box.exits import ExitReason
 from ..children.tree import SandboxTree
 from ..commands.history import RunHistory
 from ..network.network import Network
-from ..sandbox import idle_timer
 from ..sandbox.feature import Feature
 from ..sandbox.sandbox import Sandbox
 from ..telemetry.telemetry import SandboxTelemetry
 
+IDLE_SECONDS = 600.0
+"""How long a sandbox with the default lifetime may go unused."""
 _BUSY_CPU_PERCENT = 5
 _AGENT_TIMEOUT = 5
 
@@ -55,7 +56,7 @@ class Lifetime(Feature):
     def end_when_idle(self) -> None:
         """Give the sandbox the default lifetime: it ends once it has been unused for a while, or at the ceiling."""
         sandbox = self._sandbox
-        sandbox.activity.idle_timeout = idle_timer.IDLE_SECONDS
+        sandbox.activity.idle_timeout = IDLE_SECONDS
         sandbox.touch()
         self.end_after(sandbox.require_plan().settings.max_lifetime)
         if not sandbox.is_ending:
@@ -76,7 +77,7 @@ class Lifetime(Feature):
 
     async def _wait_until_idle(self) -> None:
         await self._sandbox.activity.until_idle(self._is_working)
-        why = f"it had not been used for {format_duration(idle_timer.IDLE_SECONDS)}"
+        why = f"it had not been used for {format_duration(IDLE_SECONDS)}"
         hint = "To keep the next one longer, give it a `lifetime`."
         self._destroy(self._sandbox, exits.of_sandbox("lifetime", why, hint))
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -21,7 +21,6 @@ from ..box.exits import ExitReason
 from ..box.layers import Layer, LayerStore
 from ..relay import CellHooks, CellSummary, Relay
 from .feature import Feature
-from .idle_timer import IdleTimer
 from .notices import Notices
 from .owner import BoxOwner, Reconfigure, Replace, Start, State, ignore_progress
 from .planner import Planner
@@ -30,6 +29,8 @@ from .replacement import Replacement
 T = TypeVar("T")
 F = TypeVar("F", bound=Feature)
 
+_IDLE_CHECKS = 10
+"""How often, in one idle period, a sandbox is checked for work that no call is waiting for."""
 _REPLY_GRACE = 0.1
 """Seconds for the reply to a guest's call to reach it, before its box is replaced."""
 
@@ -48,6 +49,50 @@ class Identity:
 
 ServeGuest = Callable[["Sandbox", Channel, str], Awaitable[None]]
 """Serves a channel that a sandbox's guest has opened. The last argument is the channel's label."""
+
+
+class IdleTimer:
+    """When one sandbox was last used, and whether it is being used now."""
+
+    def __init__(self) -> None:
+        self.idle_timeout: float | None = None
+        """The seconds without use after which it ends. None unless it has the default lifetime."""
+        self._last_used = time.time()
+        self._users = 0
+        self._not_before = 0.0
+
+    @property
+    def last_used(self) -> float:
+        return time.time() if self._users else self._last_used
+
+    @property
+    def deadline(self) -> float | None:
+        """When it ends unless it is used again."""
+        return None if self.idle_timeout is None else max(self.last_used + self.idle_timeout, self._not_before)
+
+    def touch(self) -> None:
+        self._last_used = time.time()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Count the whole of the block as use."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self.touch()
+
+    def postpone(self, moment: float) -> None:
+        """Have it last until then, even if it is not used."""
+        self._not_before = moment
+
+    async def until_idle(self, is_working: Callable[[], Awaitable[bool]]) -> None:
+        """Return once the deadline has passed. `is_working` finds work that nothing reports, which counts as use."""
+        while self.idle_timeout and (deadline := self.deadline) and (left := deadline - time.time()) > 0:
+            await asyncio.sleep(min(left, self.idle_timeout / _IDLE_CHECKS))
+            if not self._users and await is_working():
+                self.touch()
 
 
 class SaveLease:
