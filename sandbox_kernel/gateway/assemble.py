@@ -15,9 +15,8 @@ from .lifecycle.moves import MoveFollower
 from .monitor.disk import DiskMeter
 from .monitor.monitor import BoxMonitor
 from .network.network import InheritedPolicy, Network
-from .pool.budget import WarmBudget
 from .pool.warm_box import WarmBox
-from .pool.warm_start import WarmStart
+from .pool.warm_start import WarmBudget, WarmStart
 from .ports.port_forwards import PortForwards
 from .sandbox.feature import Feature
 from .sandbox.sandbox import Sandbox

@@ -38,10 +38,10 @@ from .heap import HeapTrimmer
 from .images.image_store import ImageStore
 from .lifecycle.lifetime import describe_what_is_deleted
 from .network.network import Network
-from .pool.budget import WarmBudget
 from .pool.factory import WarmBoxFactory
 from .pool.pool import Pool
 from .pool.warm_box import WarmBox
+from .pool.warm_start import WarmBudget
 from .ports.registry import PreviewRegistry
 from .sandbox.planner import Planner, folders_for, new_id
 from .sandbox.sandbox import Identity, Sandbox

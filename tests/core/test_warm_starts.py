@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from sandbox_kernel.gateway.pool.budget import WarmBudget
 from sandbox_kernel.gateway.pool.pool import Pool
+from sandbox_kernel.gateway.pool.warm_start import WarmBudget
 
 
 def warm_boxes(rig):

@@ -18,6 +18,7 @@ from ...errors import SandboxError
 from ...hostfs.folders import remove_tree
 from ...hostfs.settings_files import load_settings
 from ...planning import Plan
+from ...policy.folders import LAYER
 from ...policy.rules import RuleOverrides
 from ...policy.settings import Profile, Settings
 from ...store.snapshots.store import SnapshotStore
@@ -31,8 +32,7 @@ from ..box.orphans import delete_sandbox_state, own_folder
 from ..network.guest_config import GuestConfigSender, GuestNetworkConfig
 from ..sandbox.owner import ignore_progress
 from ..sandbox.planner import folders_for, new_id
-from . import compatibility
-from .warm_box import DeferredAcceptor, WarmBox
+from .warm_box import DeferredAcceptor, WarmBox, read_host_state
 from .warm_kernel import WarmKernel, can_prestart
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class WarmBoxFactory:
         With `hot_mounts`, the box starts without a workspace and can serve any. Otherwise it mounts the request's.
         Raise NotPoolable, CannotHotMount or SandboxError if it cannot be started.
         """
-        if not compatibility.has_fresh_layer(profile) or not (hot_mounts or _can_mount_early(request, profile)):
+        if not _has_fresh_layer(profile) or not (hot_mounts or _can_mount_early(request, profile)):
             raise NotPoolable
         id = new_id()
         logs.current_sandbox.set(id)
@@ -134,7 +134,7 @@ class WarmBoxFactory:
                 layers.layer,
                 acceptor,
                 ignore_progress,
-                before_start=lambda: host_state.extend(compatibility.host_state(plan)),
+                before_start=lambda: host_state.extend(read_host_state(plan)),
             )
         except EngineUnavailable as error:
             log.debug("The engine cannot start this warm box: %r", error.message)
@@ -167,6 +167,11 @@ class WarmBoxFactory:
         await to_thread_uncancellable(remove_tree, self.host.folder / id)
         with contextlib.suppress(SandboxError):  # the row is then left for a later sweep
             await to_thread_uncancellable(delete_sandbox_state, self.runtime_paths, self.store, self.snapshot_store, id)
+
+
+def _has_fresh_layer(profile: Profile) -> bool:
+    """Return True if a profile starts on an empty layer, as a warm box does, and not on a snapshot or a volume."""
+    return not (profile.snapshot or any(volume.target == LAYER for volume in profile.volumes))
 
 
 def _can_mount_early(request: CreateSandbox, profile: Profile) -> bool:

@@ -14,9 +14,9 @@ from ...api.lifecycle import CreateSandbox
 from ...api.telemetry import PoolInfo
 from ...errors import SandboxError
 from .. import logs
-from .budget import WarmBudget
 from .factory import CannotHotMount, NotPoolable, WarmBoxFactory
 from .warm_box import WarmBox
+from .warm_start import WarmBudget
 
 _DELAY_AFTER_HIT = 0.25
 _DELAY_AFTER_MISS = 1.0

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 
@@ -15,7 +16,6 @@ from ..kernels.process import KernelProcess
 from ..network.network import Network
 from ..sandbox.feature import LAYER_EVENTS, Feature
 from ..sandbox.sandbox import Sandbox
-from .budget import WarmBudget
 from .warm_box import WarmBox
 from .warm_kernel import WarmKernel, can_prestart, is_affordable
 
@@ -23,6 +23,30 @@ log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 1.0
 """How long a notebook must be idle before a warm kernel is checked or started."""
+_SAFE_FOR = 300
+"""Seconds after its last use for which a notebook keeps its warm kernel, so that busy ones do not take turns."""
+
+
+class WarmBudget:
+    """The one cap on a gateway's warm boxes and warm kernels. Boxes come first, and kernels get what is left."""
+
+    def __init__(self) -> None:
+        self.boxes = 0
+        self.kernels: set[WarmStart] = set()
+        """The sandboxes that have a warm kernel."""
+        self.starting = asyncio.Lock()
+        """Warm boxes and kernels start one at a time, so that they take one core at most."""
+
+    def admits(self, cap: int) -> bool:
+        """Return True if one more warm kernel fits. That of a notebook which has long been idle may be ended for it."""
+        self.trim(cap - 1, unused_since=time.monotonic() - _SAFE_FOR)
+        return self.boxes + len(self.kernels) < cap
+
+    def trim(self, cap: int, unused_since: float = math.inf) -> None:
+        """End warm kernels, the least recently used first, until the total is within the cap."""
+        for holder in sorted(self.kernels, key=lambda holder: holder.last_used):
+            if self.boxes + len(self.kernels) > cap and holder.last_used < unused_since:
+                holder.drop()
 
 
 class WarmStart(Feature):
