@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..aio import wait_at_most
 from ..api.lifecycle import AgentGrant
 from ..api.messages import Event
 from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT, RequestT
@@ -67,10 +68,7 @@ class InputStream:
         A hang-up cannot be read until all the input before it has been. So while the queue is full, send empty events,
         which fail once the caller has gone.
         """
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PROBE_INTERVAL):
-                    return await self._records.put(record)
+        while not await wait_at_most(_PROBE_INTERVAL, self._records.put(record)):
             await self._emit(Event())
 
 

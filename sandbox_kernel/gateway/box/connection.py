@@ -202,11 +202,8 @@ class AgentConnection:
     async def counters(self) -> Counters:
         """Read the box's counters from the engine, or else from the agent, which is reliable enough for a notice."""
         found = self.box.counters()
-        if found == Counters():
-            with contextlib.suppress(SandboxError, TimeoutError):
-                async with asyncio.timeout(1):
-                    reply = await self.ask("counters", {})
-                found = Counters(reply.memory_kills, reply.process_refusals)
+        if found == Counters() and (reply := await self.try_ask("counters", 1)):
+            found = Counters(reply.memory_kills, reply.process_refusals)
         self.memory_kills.note(found.memory_kills)
         return found
 
@@ -278,6 +275,13 @@ class AgentConnection:
         """Send one request to a service, and return its reply."""
         with contextlib.closing(await self.open(service, request)) as channel:
             return self.parse_reply((await self.read_record(channel))[1])
+
+    async def try_ask(self, service: str, seconds: float) -> AgentReply | None:
+        """Ask a service that takes no arguments. Return None if it fails, or does not answer in time."""
+        with contextlib.suppress(SandboxError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self.ask(service, {})
+        return None
 
     async def connect(self, address: str | int, waits: bool = True) -> Channel:
         """Connect to a Unix socket or a loopback port in the box. With `waits`, wait until something listens there."""

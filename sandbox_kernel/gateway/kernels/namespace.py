@@ -1,10 +1,10 @@
 """Making a kernel save its variables into the layer."""
 
-import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from ...aio import wait_at_most
 from ...errors import SandboxError
 from ...text import printable
 from ...wire import records
@@ -37,6 +37,5 @@ async def dumped(run: Run, files: GuestFiles) -> AsyncIterator[str]:
             raise SandboxError("guest_error", message, "Try again, or do without them.")
         yield dump
     finally:
-        with contextlib.suppress(SandboxError, TimeoutError):
-            async with asyncio.timeout(5):
-                await files.remove(f"{records.SAVED_VARIABLES}-{dump}", missing_ok=True)
+        with contextlib.suppress(SandboxError):
+            await wait_at_most(5, files.remove(f"{records.SAVED_VARIABLES}-{dump}", missing_ok=True))

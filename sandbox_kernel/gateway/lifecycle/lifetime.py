@@ -1,13 +1,11 @@
 """Ending a sandbox when its time is up, and describing what is deleted with one that ends."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ...aio import TaskSet
-from ...errors import SandboxError
 from ...text import format_duration, printable
 from ..box import exits
 from ..box.exits import ExitReason
@@ -92,9 +90,8 @@ class Lifetime(Feature):
             return False
         if sampler.cpu_percent > _BUSY_CPU_PERCENT:  # a kernel's thread can go on after its cell has returned
             return True
-        with contextlib.suppress(SandboxError, TimeoutError):
-            async with asyncio.timeout(_AGENT_TIMEOUT):
-                return (await sampler.connection.ask("left-running", {})).left_running
+        if reply := await sampler.connection.try_ask("left-running", _AGENT_TIMEOUT):
+            return reply.left_running
         return sampler.connection.alive  # it is too busy to answer
 
     def _expire(self) -> None:

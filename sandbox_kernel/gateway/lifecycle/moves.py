@@ -24,8 +24,9 @@ from ...aio import TaskSet, to_thread_uncancellable
 from ...engines import Box, Progress
 from ...engines.poller import POLLER, Watch
 from ...errors import SandboxError
-from ...hostfs.write_history import Inode, inode_of
+from ...hostfs.write_history import Inode
 from ...planning import PinnedPath, Plan
+from ...planning.pins import inode_at
 from ...policy.folders import within
 from ..box.boot import RunningBox
 from ..kernels import namespace
@@ -122,16 +123,16 @@ class MoveFollower(Feature):
         self._needs_new_box = False
 
     def _changed_paths(self) -> dict[str, Inode | None]:
-        return {path: inode for path, expected in self._expected.items() if (inode := _inode(path)) != expected}
+        return {path: inode for path, expected in self._expected.items() if (inode := inode_at(path)) != expected}
 
     async def _watch(self) -> None:
         """Follow a move at once, even during a cell, since protected files are watched by their paths."""
-        while seen := {path: _inode(path) for path in self._expected}:
+        while seen := {path: inode_at(path) for path in self._expected}:
             if seen != self._expected:
                 await self._follow_move()
                 await self._remount_files()
             if seen.keys() == self._expected.keys():
-                await POLLER.wait(Watch((_inode, path), partial(operator.ne, inode)) for path, inode in seen.items())
+                await POLLER.wait(Watch((inode_at, path), partial(operator.ne, inode)) for path, inode in seen.items())
 
     async def _apply_changes(self) -> None:
         await self._follow_move()
@@ -162,7 +163,7 @@ class MoveFollower(Feature):
         if (
             location is None
             or location == workspace.path
-            or _inode(workspace.guest_path) not in (None, workspace.inode)
+            or inode_at(workspace.guest_path) not in (None, workspace.inode)
         ):
             return None
         plan = await sandbox.make_plan(sandbox.layer, location)
@@ -245,10 +246,3 @@ def _remount(box: Box, plan: Plan, path: str) -> Inode | None:
         if is_file and path != plan.workspace.path and box.prepare_hot_mount() and box.hot_mount(mounts):
             return pin.inode
     return None
-
-
-def _inode(path: str) -> Inode | None:
-    try:
-        return inode_of(os.lstat(path))
-    except OSError:
-        return None

@@ -280,10 +280,8 @@ async def _describe_losses(sandbox: Sandbox, box: RunningBox) -> str | None:
 async def _has_processes(sandbox: Sandbox, box: RunningBox) -> bool:
     if any(not run.ended.is_set() for run in sandbox.feature(RunHistory).current):
         return True
-    with contextlib.suppress(SandboxError, TimeoutError):
-        async with asyncio.timeout(_AGENT_TIMEOUT):
-            return (await box.connection.ask("left-running", {})).left_running
-    return False
+    reply = await box.connection.try_ask("left-running", _AGENT_TIMEOUT)
+    return reply is not None and reply.left_running
 
 
 def describe(sandbox: Sandbox) -> Status:

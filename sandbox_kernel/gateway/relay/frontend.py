@@ -11,6 +11,7 @@ from typing import Any
 
 import zmq
 
+from ...aio import wait_at_most
 from ...api.kernels import RECONNECT_SECONDS, ConnectionInfo
 from ...errors import SandboxError
 from ...outputs import budget
@@ -252,9 +253,7 @@ class Frontend:
         after it has sent a cell.
         """
         log.debug("The first cell waits for clients to subscribe to outputs")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SUBSCRIBER_SECONDS):
-                await self._may_run_cells.wait()
+        await wait_at_most(_SUBSCRIBER_SECONDS, self._may_run_cells.wait())
         self._may_run_cells.set()
 
     def _predates_restart(self, message: Message) -> bool:
