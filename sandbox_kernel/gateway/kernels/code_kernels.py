@@ -79,11 +79,10 @@ class CodeKernels:
         marker_request = execute_request(marker.code)
 
         async def on_message(channel: str, message: Message) -> None:
-            parent = message.parent.get("msg_id")
-            if parent not in (request.header["msg_id"], marker_request.header["msg_id"]):
+            if message.parent_id not in (request.id, marker_request.id):
                 return
             is_reply = message.type == "execute_reply"
-            is_own = parent == request.header["msg_id"]
+            is_own = message.parent_id == request.id
             if is_python:
                 result.add(message)
             elif marker.is_marker(message) or (is_reply and not is_own and message.content.get("status") != "ok"):

@@ -31,7 +31,7 @@ class ExecutionResult:
 
     def add(self, message: Message) -> None:
         content = message.content
-        self.collector.add(message.type, message.parent.get("msg_id"), content, len(message.parts[3]))
+        self.collector.add(message.type, message.parent_id, content, len(message.parts[3]))
         if message.type == "execute_result" and "text/plain" in (data := as_dict(content.get("data"))):
             self.text = _truncate(data["text/plain"], MAX_TEXT)
         elif message.type == "error" or (content.get("status") == "error" and not self.error):

@@ -130,7 +130,7 @@ class WarmKernel:
         result = ExecutionResult()
 
         async def on_message(channel: str, message: Message) -> None:
-            if message.parent.get("msg_id") == request.header["msg_id"]:
+            if message.parent_id == request.id:
                 result.add(message)
 
         def on_exit(_: object) -> None:

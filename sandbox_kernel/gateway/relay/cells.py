@@ -33,7 +33,7 @@ class HeldReply:
     def capture(self, channel: str, message: Message) -> bool:
         """Keep the message if it is the cell's reply or final status. Return True if it was kept."""
         is_last = message.is_idle if channel == "iopub" else (channel, message.type) == ("shell", "execute_reply")
-        if not (self._is_held and is_last and message.parent.get("msg_id") == self.cell.header["msg_id"]):
+        if not (self._is_held and is_last and message.parent_id == self.cell.id):
             return False
         self.messages[channel] = message
         if len(self.messages) == 2:
@@ -88,7 +88,7 @@ class CellQueue:
         return request
 
     def is_running(self, header: dict[str, object]) -> bool:
-        return self.running is not None and self.running.header["msg_id"] == header.get("msg_id")
+        return self.running is not None and self.running.id == header.get("msg_id")
 
     def finish(self, failed: bool) -> list[Message]:
         """End the running cell. Return the waiting cells that must now be answered as aborted."""
@@ -188,7 +188,7 @@ class CellNotices:
 
     def track_clears(self, message: Message) -> None:
         """Note which notices the cell's own `clear_output` takes off the screen."""
-        if self.cell and self.cell.header.get("msg_id") == message.parent.get("msg_id"):
+        if self.cell and self.cell.header.get("msg_id") == message.parent_id:
             is_clear = message.type == "clear_output"
             self._is_clear_pending |= is_clear
             if not (is_clear and message.content.get("wait")):

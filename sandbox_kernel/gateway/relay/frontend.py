@@ -270,7 +270,7 @@ class Frontend:
 
         The kernel would silently drop a repeat, and a cell that gets no answer would block the queue.
         """
-        key = message.header["msg_id"], str(message.header.get("date"))
+        key = message.id, str(message.header.get("date"))
         if key in self._seen:
             return True
         self._seen[key] = None

@@ -115,7 +115,7 @@ class GuestKernel:
     async def send(self, name: str, message: Message) -> None:
         """Send a message on a channel. If the kernel is dying the message is lost, as it would be without the relay."""
         self.killed |= message.type == "shutdown_request"
-        self._routes[message.header["msg_id"]] = message.route
+        self._routes[message.id] = message.route
         if len(self._routes) > _MAX_ROUTES:
             del self._routes[next(iter(self._routes))]
         with contextlib.suppress(OSError):
@@ -156,7 +156,7 @@ class GuestKernel:
             except (BadMessage, RecursionError):
                 message = None
             if message and name != "iopub":
-                message.route = message.route or self._routes.get(str(message.parent.get("msg_id")), [])
+                message.route = message.route or self._routes.get(str(message.parent_id), [])
             if message is None:
                 pass
             elif not self.ready.is_set():

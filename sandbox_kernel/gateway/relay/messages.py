@@ -59,6 +59,15 @@ class Message:
     content: dict[str, Any]
 
     @property
+    def id(self) -> str:
+        return str(self.header["msg_id"])
+
+    @property
+    def parent_id(self) -> object:
+        """The id of the request that this message is about. It has not been checked, and may be of any type."""
+        return self.parent.get("msg_id")
+
+    @property
     def type(self) -> str:
         return str(self.header["msg_type"])
 

@@ -80,7 +80,7 @@ class OutputGate:
 
     def note_request(self, message: Message) -> None:
         """Renew the budget for a request that goes to the kernel."""
-        self._budget.renew(None if message.type == "comm_msg" else message.header["msg_id"])
+        self._budget.renew(None if message.type == "comm_msg" else message.id)
         self._outbox.renew()
         self._filter.note_request(message.type, message.content)
 
@@ -91,7 +91,7 @@ class OutputGate:
         """
         size = _size(message)
         if channel == "iopub" and message.type not in _NOT_OUTPUTS:
-            request = message.parent.get("msg_id")
+            request = message.parent_id
             effect = self._redraws.read(message.type, request, message.content)
             # It waits unparsed, since parsed JSON can be many times larger.
             frames = message.frames(_UNSIGNED)
@@ -115,7 +115,7 @@ class OutputGate:
         """Send the outputs that wait, if this message ends a request or asks for input."""
         is_ending = message.is_idle if channel == "iopub" else message.type in ("execute_reply", "input_request")
         if is_ending and (self._outbox or self._sending.locked()):
-            await self.flush(message.is_idle and self._budget.owes(message.parent.get("msg_id"), "last output"))
+            await self.flush(message.is_idle and self._budget.owes(message.parent_id, "last output"))
 
     async def flush(self, is_last: bool = True) -> None:
         """Send the outputs that wait."""
@@ -178,10 +178,9 @@ class OutputGate:
 
     def _must_deliver(self, channel: str, message: Message) -> bool:
         """Return True for a message that ends a request, which is sent once even when the budget is used up."""
-        request = message.parent.get("msg_id")
         if channel != "iopub":
-            return self._budget.owes(request, channel)
-        return message.is_idle and self._budget.owes(request, message.type)
+            return self._budget.owes(message.parent_id, channel)
+        return message.is_idle and self._budget.owes(message.parent_id, message.type)
 
     def _rewrite(self, channel: str, message: Message, signer: Signer, context: FilterContext) -> list[bytes] | None:
         if context.level == "trusted":

@@ -230,11 +230,11 @@ class Relay:
     @contextlib.contextmanager
     def listening(self, request: Message, listener: Callable[[Message], None]) -> Iterator[None]:
         """Pass the kernel's messages about a request to the listener during the block."""
-        self._listeners[request.header["msg_id"]] = listener
+        self._listeners[request.id] = listener
         try:
             yield
         finally:
-            del self._listeners[request.header["msg_id"]]
+            del self._listeners[request.id]
 
     def is_running(self, request: Message) -> bool:
         return self._cells.is_running(request.header)
@@ -290,7 +290,7 @@ class Relay:
                 if request is self._cells.running:
                     self.last_used = time.time()
                     if self.execution:
-                        self.execution.is_external = request.header["msg_id"] in self._listeners
+                        self.execution.is_external = request.id in self._listeners
                     try:
                         await self._hooks.before_cell()
                     except SandboxError as error:
@@ -312,14 +312,14 @@ class Relay:
             return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
             self._subshells.add(str(message.content.get("subshell_id"))[:100])
-        if self._listeners and (listener := self._listeners.get(str(message.parent.get("msg_id")))):
+        if self._listeners and (listener := self._listeners.get(str(message.parent_id))):
             listener(message)
             if message.type == "execute_reply":
                 self._finish(message.parent, failed=False)
             if message.type != "status" and not message.type.startswith("comm_"):
                 return
         cell = self._notices.cell
-        if channel == "iopub" and cell and cell.header.get("msg_id") == message.parent.get("msg_id"):
+        if channel == "iopub" and cell and cell.header.get("msg_id") == message.parent_id:
             cell.add(message)
             if message.is_idle:
                 self._notices.repeat_cleared()
@@ -354,7 +354,7 @@ class Relay:
             self._drop_held_reply()
             for request in self._cells.finish(failed):
                 reply = Message.make("execute_reply", {"status": "aborted"}, request.header, request.route)
-                if listener := self._listeners.get(request.header["msg_id"]):
+                if listener := self._listeners.get(request.id):
                     listener(reply)
                 self._frontend.answer(request, reply)
             self._changed.set()
