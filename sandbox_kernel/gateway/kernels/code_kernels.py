@@ -37,12 +37,15 @@ class CodeKernels:
         self,
         resume_env: Callable[[], dict[str, str]],
         take_warm: Callable[[AgentConnection, Plan], Awaitable[KernelProcess | None]],
+        on_end: Callable[[ExitReason], None],
     ) -> None:
-        """`resume_env` returns the environment for a new Python kernel. `take_warm` returns a warm kernel, if any."""
+        """`resume_env` returns the environment for a new Python kernel. `take_warm` returns a warm kernel, if any.
+
+        `on_end` is called for each kernel that ends by itself while its box keeps running.
+        """
         self._resume_env = resume_env
         self._take_warm = take_warm
-        self.on_end: Callable[[ExitReason], None] = lambda reason: None
-        """Called for each kernel that ends by itself while its box keeps running."""
+        self._on_end = on_end
         self._kernels: dict[bool, KernelProcess] = {}
         """Keyed by `is_python`, as the next two are."""
         self._unreported_exits: dict[bool, ExitReason] = {}
@@ -75,17 +78,18 @@ class CodeKernels:
         If `cancelled` is set, the code is interrupted. A kernel that ignores the interrupt is killed.
         """
         request = execute_request(code)
-        marker = _DenoOutputMarker()
-        marker_request = execute_request(marker.code)
+        marker = f"application/x-end-{secrets.token_hex(4)}"
+        marker_request = _deno_marker_request(marker)
 
         async def on_message(channel: str, message: Message) -> None:
             if message.parent_id not in (request.id, marker_request.id):
                 return
             is_reply = message.type == "execute_reply"
             is_own = message.parent_id == request.id
+            is_marker_refused = is_reply and not is_own and message.content.get("status") != "ok"
             if is_python:
                 result.add(message)
-            elif marker.is_marker(message) or (is_reply and not is_own and message.content.get("status") != "ok"):
+            elif marker in as_dict(message.content.get("data")) or is_marker_refused:
                 result.end_outputs()
             elif message.type != "status" and (is_own or not is_reply):
                 result.add(message)
@@ -138,8 +142,7 @@ class CodeKernels:
             if reason and not reason.was_asked_for:
                 self._unreported_exits[is_python] = reason
             del self._kernels[is_python]
-        kind = python_kernel() if is_python else _DENO_KERNEL
-        plan = replace(plan, kernel=kind)
+        plan = replace(plan, kernel=python_kernel() if is_python else _DENO_KERNEL)
         env = self._resume_env() if is_python else {}
         process = await self._take_warm(connection, plan) if is_python and not env else None
         log.debug("Using a %s %s kernel for run-code", "warm" if process else "new", "Python" if is_python else "Deno")
@@ -155,7 +158,7 @@ class CodeKernels:
         with contextlib.closing(process):
             await asyncio.wait([process.exited])
             if process.exit_reason and process.connection.alive:
-                self.on_end(process.exit_reason)
+                self._on_end(process.exit_reason)
             await process.kernel.drain()
 
 
@@ -217,18 +220,12 @@ _DENO_REQUIRE = f"""{{
 }}"""
 
 
-class _DenoOutputMarker:
-    """Finds the end of a request's outputs in Deno's kernel.
+def _deno_marker_request(marker: str) -> Message:
+    """Make a request that displays an empty output whose MIME type is `marker`.
 
     Deno reports that it is idle while outputs still wait in its queue, and then credits them to the next request. So a
     marker is sent through the same queue, and the outputs have ended when the marker arrives.
     """
-
-    def __init__(self) -> None:
-        self._type = f"application/x-end-{secrets.token_hex(4)}"
-        self.code = (
-            f'void await Deno.jupyter.broadcast("display_data", {{data: {{"{self._type}": ""}}, metadata: {{}}}})'
-        )
-
-    def is_marker(self, message: Message) -> bool:
-        return self._type in as_dict(message.content.get("data"))
+    return execute_request(
+        f'void await Deno.jupyter.broadcast("display_data", {{data: {{"{marker}": ""}}, metadata: {{}}}})'
+    )

@@ -53,8 +53,7 @@ class NotebookKernel:
 
     @property
     def is_alive(self) -> bool:
-        process = self.process
-        return process.connection.alive and process.kernel.ready.is_set() and not process.exited.done()
+        return self.process.is_alive and self.process.kernel.ready.is_set()
 
     async def wait_for_exit(self) -> int:
         """Return the exit status of the first process that ends without having been replaced."""
@@ -87,8 +86,9 @@ class Kernels(Feature):
 
     def __init__(self, sandbox: Sandbox, warm_kernels: WarmKernels) -> None:
         self.notebook: NotebookKernel | None = None
-        self.code = CodeKernels(lambda: sandbox.layer.resume_env(0), warm_kernels.take)
-        self.code.on_end = functools.partial(self._record_end, "own")
+        self.code = CodeKernels(
+            lambda: sandbox.layer.resume_env(0), warm_kernels.take, functools.partial(self._record_end, "own")
+        )
         self._sandbox = sandbox
         self._relay = sandbox.relay
         self._warm_kernels = warm_kernels

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from ...aio import Interrupted, run_until
 from ...errors import SandboxError
@@ -49,15 +48,18 @@ class KernelProcess:
         """Why the kernel ended. It is set before `exited` is, and stays None if `close` came first."""
         return self.kernel.exit_reason
 
+    @property
+    def is_alive(self) -> bool:
+        return self.connection.alive and not self.exited.done()
+
     async def start(
         self, arguments: Sequence[str], session: str | None, env: Mapping[str, str], prestart: PrestartMode = None
     ) -> None:
         """Start the kernel, and return once it answers. Raise SandboxError if it exits or times out first."""
-        plan = replace(self.plan, kernel=replace(self.plan.kernel, env={**self.plan.kernel.env, **env}))
-        self._process = await self.kernel.start(plan, arguments, session, prestart)
+        self._process = await self.kernel.start(self.plan, arguments, session, env, prestart)
         self.exited = asyncio.create_task(self._wait_for_exit(self._process))
         try:
-            async with start_timeout(plan):
+            async with start_timeout(self.plan):
                 await run_until(self._connect(), asyncio.shield(self.exited))
         except Interrupted:
             raise self._start_error(self.exited.result()) from None
@@ -72,8 +74,7 @@ class KernelProcess:
     async def free_memory(self) -> None:
         """Stop the box if the kernel ran out of memory: files in /tmp count, and would starve the next kernel too."""
         if self.exit_reason and self.exit_reason.cause == "memory":
-            self.connection.end_with(exits.box_out_of_memory(self.connection.limits.memory, "its kernel"))
-            await self.connection.stop()
+            await self.connection.stop(exits.box_out_of_memory(self.connection.limits.memory, "its kernel"))
 
     async def _wait_for_exit(self, process: Process) -> int:
         async def keep(kind: int, data: bytes) -> None:

@@ -68,7 +68,7 @@ class WarmKernel:
 
     @property
     def is_alive(self) -> bool:
-        return self._process.connection.alive and not self._process.exited.done()
+        return self._process.is_alive
 
     async def start(self, mode: PrestartMode) -> None:
         """Start the kernel and import the `preload` modules. On a SandboxError, the caller must still close it."""

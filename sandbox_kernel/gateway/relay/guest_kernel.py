@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from ...aio import wait_at_most
 from ...outputs import budget
@@ -39,7 +39,7 @@ class GuestKernel:
     on_outputs_ended: Callable[[], Awaitable[None]] | None = None
     """Called after the last message that the kernel published before it ended."""
 
-    def __init__(self, connection: AgentConnection, transport: str, slot: int = 0) -> None:
+    def __init__(self, connection: AgentConnection, transport: str, slot: int) -> None:
         """Kernels that share a box and use TCP each need a `slot` of their own."""
         first_port = records.PROXY_PORT + 1 + slot * len(_CHANNELS)
         self._ports = {name: port for port, name in enumerate(_CHANNELS, first_port)}
@@ -68,9 +68,14 @@ class GuestKernel:
         return self._backlog.is_long
 
     async def start(
-        self, plan: Plan, arguments: Sequence[str] = (), session_name: str | None = None, prestart: PrestartMode = None
+        self,
+        plan: Plan,
+        arguments: Sequence[str],
+        session_name: str | None,
+        env: Mapping[str, str],
+        prestart: PrestartMode,
     ) -> Process:
-        """Start the kernel's process with a new connection file. `arguments` are added to its command."""
+        """Start the kernel's process with a new connection file. `arguments` and `env` are added to the plan's."""
         file = f"{self._prefix}.json"
         info = {
             "transport": self._transport,
@@ -83,7 +88,7 @@ class GuestKernel:
         given = {word.partition("=")[0] for word in arguments if word.startswith("--")}
         defaults = (word for word in plan.kernel.argv if "=" not in word or word.partition("=")[0] not in given)
         argv = [*(word.replace("{connection_file}", file) for word in defaults), *arguments]
-        env = {**plan.env, **plan.kernel.env}
+        env = {**plan.env, **plan.kernel.env, **env}
         if session_name:
             env["JPY_SESSION_NAME"] = session_name
         files = {file: json.dumps(info)}

@@ -31,11 +31,13 @@ _UNSIGNED = Signer("")
 class OutputGate:
     """Limits and filters one sandbox's kernel messages, and sends them to Jupyter in order."""
 
-    on_shown: Callable[[Message], None]
-    """Called with each output, and each `clear_output`, that was sent to a cell and not to a widget."""
     _frontend: Frontend
 
-    def __init__(self, notify: Callable[[str], None], notify_of_cut: Callable[[str], None]) -> None:
+    def __init__(
+        self, notify: Callable[[str], None], notify_of_cut: Callable[[str], None], on_shown: Callable[[Message], None]
+    ) -> None:
+        """`on_shown` is called with each output, and each `clear_output`, that was sent to a cell and not a widget."""
+        self._on_shown = on_shown
         self._notify = notify
         self._notify_of_cut = notify_of_cut
         self._budget = OutputBudget(time.monotonic)
@@ -150,7 +152,7 @@ class OutputGate:
                     self._outbox.charge(entry, _growth(message, safe))
                     self._frontend.send("iopub", safe)
                     if entry.group.is_in_cell:
-                        self.on_shown(message)
+                        self._on_shown(message)
         if self._outbox:
             self._has_waiting.set()
 

@@ -54,14 +54,13 @@ class Relay:
         """Held while Jupyter has been told that a kernel is ready, but the relay does not serve it yet."""
         self.last_used = 0.0
         """When the last cell began or ended."""
-        self.output_gate = OutputGate(self.notify, self._notify_of_cut)
         self._folder = folder
         self._frontend: Frontend | None = None
         self._tasks = TaskSet()
         self._cells = CellQueue()
         self._changed = asyncio.Event()
         self._notices = CellNotices(self._publish)
-        self.output_gate.on_shown = self._notices.track_clears
+        self.output_gate = OutputGate(self.notify, self._notify_of_cut, self._notices.track_clears)
         self._listeners: dict[str, Callable[[Message], None]] = {}
         self.last_execution_count = 0
         self._holds = 0
