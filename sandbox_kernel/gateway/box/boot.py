@@ -1,6 +1,7 @@
 """Booting a box: giving it its layer, starting it on an engine, and checking its mounts."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Collection
@@ -85,10 +86,7 @@ class Booter:
         """
         self.expect_volumes(plan)
         context = self.context(plan, f"{self._sandbox_id}-{next(self._numbers)}")
-
-        async def start(spec: BoxSpec) -> tuple[Box, ProtectedMounts]:
-            return await self._start(plan, spec, context, progress, before_start)
-
+        start = functools.partial(self._start, plan, context, progress, before_start)
         box, protected_mounts = await self._start_with_layer(plan, layer, context, start)
         connection = AgentConnection(box, accept, plan.box.spec.limits)
         try:
@@ -144,7 +142,7 @@ class Booter:
         return await start(spec)
 
     async def _start(
-        self, plan: Plan, spec: BoxSpec, context: BoxContext, progress: Progress, before_start: Callable[[], object]
+        self, plan: Plan, context: BoxContext, progress: Progress, before_start: Callable[[], object], spec: BoxSpec
     ) -> tuple[Box, ProtectedMounts]:
         latest_progress: list[str] = []
 

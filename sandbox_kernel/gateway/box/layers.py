@@ -178,8 +178,8 @@ class LayerStore:
                     self.use(str(layer.folder), True)._replace(thing=remote_volume.place)
                 )
             return layer
-        if base and volume.capacity and (error := storage_limits.capacity_error(base.about.size, volume.capacity)):
-            raise error
+        if base and volume.capacity:
+            storage_limits.check_capacity(base.about.size, volume.capacity)
         folder = self.snapshot_store.volumes.reserve(self.use("", writes=True))
         layer = Layer(folder, base, volume)
         with self._discard_on_error(layer), translate_os_errors():

@@ -87,14 +87,12 @@ async def fill(files: GuestFiles, blobs: Blobs, manifest: Manifest) -> None:
             elif data := file.read():
                 yield data
 
-    async def send(group: list[tuple[str, manifests.ManifestEntry]]) -> None:
-        await files.write(*(FileToWrite(f"{LAYER}/{path}", content(e), e.mode, e.modified, True) for path, e in group))
-
     def all_of(kind: str) -> list[tuple[str, manifests.ManifestEntry]]:
         return [(path, entry) for path, entry in manifest.items() if entry.kind == kind]
 
     regular = all_of("file")
     for at in range(0, len(regular), _FILES_PER_WRITE):
-        await send(regular[at : at + _FILES_PER_WRITE])
+        group = regular[at : at + _FILES_PER_WRITE]
+        await files.write(*(FileToWrite(f"{LAYER}/{path}", content(e), e.mode, e.modified, True) for path, e in group))
     await for_each_concurrently(all_of("folder"), lambda item: files.mkdir(f"{LAYER}/{item[0]}", item[1].mode))
     await for_each_concurrently(all_of("link"), lambda item: files.symlink(f"{LAYER}/{item[0]}", item[1].content))

@@ -54,7 +54,8 @@ def check_count(store: SnapshotStore, owner: str, guest_workspace: str | None) -
         )
 
 
-def capacity_error(size: int, capacity: int) -> SandboxError | None:
-    """Return the error for a snapshot that does not fit in a volume, or None if it fits."""
-    message = f"The snapshot has {format_size(size)}, and the volume's capacity is {format_size(capacity)}."
-    return SandboxError("too_large", message, "Use a volume with a larger `capacity`.") if size > capacity else None
+def check_capacity(size: int, capacity: int) -> None:
+    """Raise SandboxError if a snapshot does not fit in a volume."""
+    if size > capacity:
+        message = f"The snapshot has {format_size(size)}, and the volume's capacity is {format_size(capacity)}."
+        raise SandboxError("too_large", message, "Use a volume with a larger `capacity`.")

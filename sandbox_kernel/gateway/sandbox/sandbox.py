@@ -142,7 +142,7 @@ class Sandbox:
         layers: LayerStore,
         serve_guest: ServeGuest,
         create_features: Callable[["Sandbox"], Iterable[Feature]],
-        parent: "Sandbox | None" = None,
+        parent: "Sandbox | None",
     ) -> None:
         self.identity = identity
         self.parent = parent
@@ -150,7 +150,14 @@ class Sandbox:
         self.planner = planner
         self.layers = layers
         self.booter = Booter(host, identity.id, layers)
-        self.relay = Relay(self.folder, self._cell_hooks())
+        hooks = CellHooks(
+            is_box_current=lambda: all(feature.is_box_current() for feature in self._features),
+            before_cell=self._before_cell,
+            after_cell=self._after_cell,
+            on_executed=functools.partial(self.record, "executed", by="user"),
+            on_output_cut=functools.partial(self.record, "limit-exceeded", limit="output"),
+        )
+        self.relay = Relay(self.folder, hooks)
         self.notices = Notices(self.relay)
         self.activity = IdleTimer()
         self.save_lease = SaveLease()
@@ -370,15 +377,6 @@ class Sandbox:
         except SandboxError as error:
             return error
         return None
-
-    def _cell_hooks(self) -> CellHooks:
-        return CellHooks(
-            is_box_current=lambda: all(feature.is_box_current() for feature in self._features),
-            before_cell=self._before_cell,
-            after_cell=self._after_cell,
-            on_executed=functools.partial(self.record, "executed", by="user"),
-            on_output_cut=functools.partial(self.record, "limit-exceeded", limit="output"),
-        )
 
     async def _before_cell(self) -> None:
         box = self.box

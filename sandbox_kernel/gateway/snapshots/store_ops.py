@@ -57,8 +57,7 @@ async def create_volume(call: Call, request: s.CreateVolume) -> s.Volume:
                 )
             with translate_os_errors():
                 size = size_of(snapshot_store.blobs.manifest(digest))
-            if error := storage_limits.capacity_error(size, capacity):
-                raise error
+            storage_limits.check_capacity(size, capacity)
             if size > allowance.left:
                 raise allowance.refusal
         snapshot_store.create_volume(owner, name, capacity, None, digest)
