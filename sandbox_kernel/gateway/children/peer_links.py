@@ -35,9 +35,9 @@ class PeerLink:
         return Endpoint(host_of(self.target), self.port)
 
     @property
-    def is_locked(self) -> bool:
-        """Whether either end is locked. Both ends count, since a reply carries data just as a request does."""
-        return self.source.feature(Network).rule_overrides.locked or self.target.feature(Network).rule_overrides.locked
+    def locked_end(self) -> Sandbox | None:
+        """An end that is locked, if any. Both ends count, since a reply carries data just as a request does."""
+        return next((end for end in (self.source, self.target) if end.feature(Network).rule_overrides.locked), None)
 
 
 def host_of(sandbox: Sandbox) -> str:
@@ -67,7 +67,7 @@ class PeerLinks:
                 link = PeerLink(source, target, port)
                 is_name_free = user_targets.get((source, link.endpoint.host), target) is target
                 # A locked link is not even listed, since a locked sandbox could leak data in its children's names.
-                if is_name_free and not link.is_locked:
+                if is_name_free and not link.locked_end:
                     found[link] = "family"
         return found | dict.fromkeys(self._user_links, "user")
 
@@ -80,9 +80,8 @@ class PeerLinks:
         if link.target.feature(Network).ingress.is_egress_port(link.port):
             message = f"Port {link.port} is how {target} reaches its own network."
             raise SandboxError("bad_request", message, "Have the server listen on another port.")
-        if link.is_locked:
-            locked = source if link.source.feature(Network).rule_overrides.locked else target
-            message = f"{locked} is locked, so it cannot be linked."
+        if locked := link.locked_end:
+            message = f"{locked.identity.name} is locked, so it cannot be linked."
             raise SandboxError("locked", message, "A lock cannot be undone. Create a new sandbox.")
         if needed := self._missing_parent_link(link):
             command = (
@@ -126,7 +125,7 @@ class PeerLinks:
             self._user_links = [link for link in self._user_links if link not in orphaned]
         peers: dict[Sandbox, dict[Endpoint, Ingress]] = {sandbox: {} for sandbox in self._sandboxes.values()}
         for link in self.all():
-            if not link.is_locked:
+            if not link.locked_end:
                 peers[link.source][link.endpoint] = link.target.feature(Network).ingress
         return sum(sandbox.feature(Network).set_peers(own) for sandbox, own in peers.items())
 

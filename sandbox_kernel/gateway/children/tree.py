@@ -21,8 +21,6 @@ class ChildReservation:
     name: str
     size: ChildSize
     inherited: InheritedPolicy
-    is_taken: bool = False
-    """Whether a sandbox has been created for it. Removing that sandbox then frees it."""
     began: float | None = None
     """When the child's lifetime began. None until the child has started."""
 
@@ -70,11 +68,10 @@ class SandboxTree:
         """Undo `reserve` after an error or a cancellation. A child that never started is not counted as spawned."""
         if reservation.began is None:
             self.budget(reservation.parent).spawned -= 1
-        if not reservation.is_taken:
+        if reservation not in self.reservations.values():  # or else removing its sandbox frees it
             self._free(reservation)
 
     def add_child(self, child: Sandbox, reservation: ChildReservation) -> None:
-        reservation.is_taken = True
         self.reservations[child] = reservation
         reservation.parent.feature(Network).children.append(child.feature(Network))
 

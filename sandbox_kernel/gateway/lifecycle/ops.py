@@ -109,15 +109,16 @@ async def extend(call: Call, request: ExtendLifetime) -> Status:
             raise too_long(sandbox.plan.settings)
         sandbox.activity.postpone(deadline + more)
         return describe(sandbox)
-    if lifetime.hard_deadline + more - sandbox.created > sandbox.plan.settings.max_lifetime + _START_ALLOWANCE:
+    extended = lifetime.hard_deadline + more
+    if extended - sandbox.created > sandbox.plan.settings.max_lifetime + _START_ALLOWANCE:
         raise too_long(sandbox.plan.settings)
     if reservation := call.gateway.tree.reservations.get(sandbox):
         policy = tree.policy_of(sandbox)
         longest = policy.lifetime if policy else 0
-        if lifetime.hard_deadline + more - (reservation.began or 0) > longest + _CHILD_ALLOWANCE:
+        if extended - (reservation.began or 0) > longest + _CHILD_ALLOWANCE:
             hint = "Ask for less, or raise `lifetime` in the profile's `spawn` table in sandbox.toml."
             raise SandboxError("spawn_limit", f"A child's whole lifetime may be {longest:g}s at most.", hint)
-    lifetime.end_after(lifetime.hard_deadline + more - time.time())
+    lifetime.end_after(extended - time.time())
     return describe(sandbox)
 
 
