@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from sandbox_kernel import SandboxError
+from sandbox_kernel.gateway.box.connection import Process
 
 
 async def open_notebook(rig):
@@ -142,3 +143,15 @@ async def test_a_client_that_never_subscribes_waits_only_once(rig):
         cell = notebook.send("echo unheard")
         await asyncio.sleep(seconds)
         assert cell.status == "ok"
+
+
+async def test_a_kernel_is_killed_if_its_caller_leaves_while_the_stream_is_congested(rig, monkeypatch):
+    await rig.create(kernel_id="kernel")
+    monkeypatch.setattr(Process, "feed", lambda process, data: asyncio.sleep(100))
+    notebook = rig.notebook("one")
+    starting = asyncio.create_task(notebook.start())
+    await asyncio.sleep(1)
+    assert len(rig.box_of("one").kernels) == 1
+    starting.cancel()
+    await asyncio.sleep(1)
+    assert rig.box_of("one").kernels == []

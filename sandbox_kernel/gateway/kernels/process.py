@@ -41,7 +41,6 @@ class KernelProcess:
         self.exited: asyncio.Future[int] = asyncio.Future()
         """The exit status, or minus the signal's number. It is cancelled by `close`."""
         self._output = TailBuffer()
-        self._process: Process | None = None
 
     @property
     def exit_reason(self) -> ExitReason | None:
@@ -56,8 +55,8 @@ class KernelProcess:
         self, arguments: Sequence[str], session: str | None, env: Mapping[str, str], prestart: PrestartMode = None
     ) -> None:
         """Start the kernel, and return once it answers. Raise SandboxError if it exits or times out first."""
-        self._process = await self.kernel.start(self.plan, arguments, session, env, prestart)
-        self.exited = asyncio.create_task(self._wait_for_exit(self._process))
+        process = await self.kernel.start(self.plan, arguments, session, env, prestart)
+        self.exited = asyncio.create_task(self._wait_for_exit(process))
         try:
             async with start_timeout(self.plan):
                 await run_until(self._connect(), asyncio.shield(self.exited))
@@ -68,8 +67,8 @@ class KernelProcess:
         """Kill the kernel and close the connections to it."""
         self.exited.cancel()
         self.kernel.close()
-        if self._process:
-            self._process.close()
+        if self.kernel.process:
+            self.kernel.process.close()
 
     async def free_memory(self) -> None:
         """Stop the box if the kernel ran out of memory: files in /tmp count, and would starve the next kernel too."""

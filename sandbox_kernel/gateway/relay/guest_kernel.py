@@ -50,6 +50,8 @@ class GuestKernel:
         """Whether the kernel was killed or shut down on request, so that its exit needs no explanation."""
         self.exit_reason: ExitReason | None = None
         """Why the process ended. The code that started it sets this, before `gone`."""
+        self.process: Process | None = None
+        """Set by `start`, even if that is then cancelled. The code that started it closes it."""
         self._transport = transport
         self._prefix = f"{records.RUN_FOLDER}/kernel-{secrets.token_hex(4)}"
         self._key = secrets.token_hex(32)
@@ -58,7 +60,6 @@ class GuestKernel:
         self._backlog = Backlog()
         self._readers: list[asyncio.Task[None]] = []
         self._has_received = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
-        self._process: Process | None = None
         self._routes: dict[str, list[bytes]] = {}
         """The routes of recent requests, by id. Some kernels, such as Deno's, leave the route out of a reply."""
 
@@ -95,9 +96,9 @@ class GuestKernel:
         command = Command(
             argv, plan.workspace.cwd, env, plan.path, files, kill_group=True, keeps_orphans=True, prestart=prestart
         )
-        self._process = await self.connection.run(command)
-        await self._process.feed(b"")
-        return self._process
+        self.process = await self.connection.run(command)
+        await self.process.feed(b"")
+        return self.process
 
     async def connect(self) -> None:
         """Connect to the kernel. Return once it has answered, and its iopub messages are known to arrive."""
@@ -112,8 +113,8 @@ class GuestKernel:
             await self.send("shell", Message.make("kernel_info_request", {}, {}))
             await self._has_received["shell"].wait()
             await wait_at_most(0.1, self._has_received["iopub"].wait())
-        if self._process:
-            await self._process.mark_kernel_ready()
+        if self.process:
+            await self.process.mark_kernel_ready()
         log.debug("The kernel at %s is ready", self._prefix)
         self.ready.set()
 
@@ -127,8 +128,8 @@ class GuestKernel:
             await self._sockets[name].send(message.frames(self._signer))
 
     async def signal(self, number: int) -> None:
-        if self._process:
-            await self._process.signal(number)
+        if self.process:
+            await self.process.signal(number)
 
     async def drain(self) -> None:
         """Wait briefly for the last messages of a kernel that has exited, such as its reply to a shutdown."""
