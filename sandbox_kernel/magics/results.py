@@ -9,8 +9,9 @@ import sys
 from typing import Any
 
 from ..text import HeadTailBuffer, printable
-from ..views import VIEWS, ports
+from ..views import VIEWS
 from ..views.formatting import Table
+from ..views.network import preview_output
 from ..views.telemetry import event_line
 
 
@@ -80,7 +81,7 @@ def show(operation: str, reply: dict[str, Any]) -> None:
 
     view = VIEWS[operation](reply)
     if operation == "preview" and not reply["public"]:
-        display(ports.preview_output(reply), raw=True)
+        display(preview_output(reply), raw=True)
     elif isinstance(view, Table):
         display({"text/plain": str(view), "text/html": view.html()}, raw=True)
     elif view:

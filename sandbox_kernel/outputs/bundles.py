@@ -18,7 +18,7 @@ from typing import Any
 
 from ..policy import previews
 from ..text import quoted
-from ..views.ports import PREVIEW_TYPE
+from ..views.network import PREVIEW_TYPE
 from . import sanitizer
 from .budget import BURST
 from .renderer import Renderer

@@ -3,11 +3,11 @@
 The CLI, the magics and MCP share these views. The package is delivered to the guest, so it must run on Python 3.9.
 """
 
-from . import children, commands, files, images, lifecycle, network, ports, snapshots, telemetry
+from . import commands, files, images, lifecycle, network, snapshots, telemetry
 
 VIEWS = {
     name: view
-    for module in (children, commands, files, images, lifecycle, network, ports, snapshots, telemetry)
+    for module in (commands, files, images, lifecycle, network, snapshots, telemetry)
     for name, view in module.VIEWS.items()
 }
 """The view for each operation, by the operation's name."""

@@ -1,4 +1,4 @@
-"""Views of the replies about the network and secrets."""
+"""Views of the replies about the network, secrets and ports."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ _RULE_LABELS = {
     "denied": "deny_net",
     "revoked": "revoked",
 }
+
+PREVIEW_TYPE = "application/vnd.sandbox-kernel.preview+json"
+"""The output that shows a preview. It holds `id` and `port` but no address, which the notebook's file would keep."""
+
+_NOT_LISTENING = {"address": "-", "pid": None, "command": "(nothing listens)"}
 
 
 def status(reply: Reply) -> str:
@@ -110,6 +115,51 @@ def grants(reply: Reply) -> str | Table:
     return Table(("PROFILE", "RULE"), rows) if rows else printable(f"{reply['folder']} has no grants.")
 
 
+def ports(reply: Reply) -> str:
+    listeners = {listener["port"]: listener for listener in reply["listening"]}
+    routes: dict[int, list[str]] = {port: [] for port in listeners}
+    for item in reply["previews"]:
+        routes.setdefault(item["port"], []).append(_preview_label(item))
+    for item in reply["exposed"]:
+        label = f"127.0.0.1:{item['host_port']} ({item['open']} open, {item['total']} in all)"
+        routes.setdefault(item["port"], []).append(label)
+    if not routes:
+        return "Nothing listens in the sandbox."
+    rows = [("PORT", "ADDRESS", "PID", "COMMAND", "SHOWN AS")]
+    for port, labels in sorted(routes.items()):
+        listener = listeners.get(port, _NOT_LISTENING)
+        pid = str(listener["pid"] or "-")
+        rows.append((str(port), listener["address"], pid, listener["command"][:60], "  ".join(labels)))
+    notes = dict.fromkeys(printable(note) for item in reply["previews"] for note in item["notes"])
+    return "\n".join([format_table(rows), *notes])
+
+
+def _preview_label(reply: Reply) -> str:
+    if reply["public"]:
+        return f"{reply['url']} (public)" if reply["url"] else "a public link"
+    return str(reply["url"] or "a preview")
+
+
+def preview(reply: Reply) -> str:
+    where = f"A preview of port {reply['port']}. Open it in Jupyter, at sandbox/open/{reply['id']} below its base URL."
+    return join_lines(reply["url"] or where, *reply["notes"])
+
+
+def preview_output(reply: Reply) -> Reply:
+    """Return the MIME bundle that shows a preview in a notebook."""
+    text = preview({**reply, "url": None, "notes": []})
+    return {"text/plain": text, PREVIEW_TYPE: {"id": reply["id"], "port": reply["port"]}}
+
+
+def exposed(reply: Reply) -> str:
+    counts = f" Connections: {reply['open']} open, {reply['total']} in all." if reply["total"] else ""
+    return f"127.0.0.1:{reply['host_port']} leads to port {reply['port']} of the sandbox.{counts}"
+
+
+def _connections_cut(reply: Reply) -> str:
+    return f" Connections cut: {reply['closed']}." if reply["closed"] else ""
+
+
 VIEWS: dict[str, View] = {
     "net-status": status,
     "net-log": log,
@@ -118,4 +168,9 @@ VIEWS: dict[str, View] = {
     "net-grants": grants,
     **{f"net-{verb}": changed for verb in ("grant", "reject", "allow", "deny", "revoke", "lock", "link", "unlink")},
     **{f"secrets-{verb}": secrets for verb in ("list", "set", "unset", "bind", "reveal", "forget")},
+    "ports": ports,
+    "preview": preview,
+    "unpreview": lambda reply: f"Ended the preview of port {reply['port']}.{_connections_cut(reply)}",
+    "expose": exposed,
+    "unexpose": lambda reply: f"Port {reply['port']} is no longer exposed.{_connections_cut(reply)}",
 }

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbox_kernel import Sandbox
-from sandbox_kernel.views.ports import PREVIEW_TYPE
+from sandbox_kernel.views.network import PREVIEW_TYPE
 from tests.support.browser import open_page
 from tests.support.internet import FETCH
 from tests.support.pool import until_warm

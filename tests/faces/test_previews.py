@@ -14,7 +14,7 @@ import trustme
 import websocket
 
 from sandbox_kernel import Sandbox, SandboxError
-from sandbox_kernel.views.ports import PREVIEW_TYPE
+from sandbox_kernel.views.network import PREVIEW_TYPE
 from tests.support.agents import Agent
 from tests.support.previews import fetch, open_socket, seen, send, start_app
 from tests.support.waiting import eventually
