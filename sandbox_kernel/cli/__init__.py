@@ -110,9 +110,10 @@ _HANDWRITTEN = {"net": network.NET_COMMANDS, "secrets": (network.set_secret,)}
 for _name, _help in GROUPS.items():
     _commands = list(_HANDWRITTEN.get(_name, ()))
     _top.add_command(_OperationGroup(_name, _commands, help=_help, epilog=_epilog(_name), words=(_name,)))
-for _module in (sandboxes, files, mcp, maintenance, admin):
+for _module in (sandboxes, files, maintenance, admin):
     for _command in _module.COMMANDS:
         _top.add_command(_command)
+_top.add_command(mcp.mcp)
 _top.add_command(run.run)
 _top.add_command(gateway.gateway)
 _top.add_command(ssh.ssh)

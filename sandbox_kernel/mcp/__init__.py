@@ -1,1 +1,1 @@
-"""The MCP server. The command line imports `toolsets` and `launch`, so those must not need the `mcp` extra."""
+"""The MCP server. The command line imports `toolsets`, so that must not need the `mcp` extra."""

@@ -33,8 +33,9 @@ from ..api.telemetry import INFO
 from ..client import Session
 from ..errors import SandboxError
 from ..text import printable
+from ..version import __version__
 from . import results
-from .server import NAME, VERSION, ClientSession, Context, Tools, make_server
+from .server import NAME, ClientSession, Context, Tools, make_server
 from .tools import declare
 
 MAX_UNAUTHENTICATED_BYTES = 64 * 1024
@@ -75,7 +76,7 @@ class UnauthenticatedServer:
         self._cached: tuple[float, types.CallToolResult] | None = None
         server: Server[Any] = Server(
             NAME,
-            version=VERSION,
+            version=__version__,
             instructions=f"Without a key there is only {self._tool.name}. {_HINT}",
             on_list_tools=self._list,
             on_call_tool=self._call,

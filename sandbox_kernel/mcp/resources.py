@@ -20,7 +20,7 @@ from ..api.messages import Event
 from ..api.operation import Operation
 from ..errors import SandboxError
 from ..text import printable, quoted
-from . import truncation
+from . import results
 from .mcp_client import McpClient
 
 SANDBOXES = "sandbox://sandboxes"
@@ -74,7 +74,7 @@ async def templates() -> types.ListResourceTemplatesResult:
 async def read(client: McpClient, uri: str) -> types.ReadResourceResult:
     with as_protocol_errors():
         reply = await client.invoke(*call_for(uri))
-    text = msgspec.json.encode(truncation.fit(msgspec.to_builtins(reply), truncation.MAX_BYTES * 4)).decode()
+    text = msgspec.json.encode(results.fit(msgspec.to_builtins(reply), results.MAX_BYTES * 4)).decode()
     return types.ReadResourceResult(contents=[types.TextResourceContents(uri=uri, text=text, mime_type=_JSON)])
 
 

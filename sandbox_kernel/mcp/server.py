@@ -3,7 +3,6 @@
 It has no rules of its own: each call goes to the gateway with the client's grant.
 """
 
-import importlib.metadata
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +21,7 @@ from ..api.operations import OPERATIONS
 from ..errors import SandboxError, suggest
 from ..policy.access import Principal, Role, authorize
 from ..text import printable, quoted
+from ..version import __version__
 from . import resources, results
 from .mcp_client import McpClient
 from .resources import ResourceUpdates
@@ -29,7 +29,6 @@ from .tools import declare, instructions
 from .toolsets import tool_name, toolset_of
 
 NAME = "sandbox-kernel"
-VERSION = importlib.metadata.version(NAME)
 Tools = Mapping[str, Operation[Any, Any]]
 Context = ServerRequestContext[Any, Any]
 
@@ -69,7 +68,7 @@ def make_server(grant: AgentGrant, tools: Tools, session_of: Callable[[Context],
 
     return _Server(
         NAME,
-        version=VERSION,
+        version=__version__,
         instructions=instructions(grant),
         get_tool_input_schema=lambda name: declared[name].input_schema if name in declared else None,
         on_list_tools=list_tools,

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from sandbox_kernel.api.lifecycle import NOT_FOR_AGENTS
 from sandbox_kernel.api.messages import PRIVATE_FIELDS
 from sandbox_kernel.api.operations import offered
+from sandbox_kernel.cli.mcp import given_key, make_grant, secret_hosts
 from sandbox_kernel.errors import SandboxError
-from sandbox_kernel.mcp import launch, tools, toolsets, truncation
+from sandbox_kernel.mcp import results, tools, toolsets
 from sandbox_kernel.mcp.tools import declare
 from tests.support.world import World
 
@@ -41,16 +42,16 @@ def test_schemas_are_plain_and_offer_only_what_an_agent_may_set():
 
 def test_a_long_list_keeps_whole_records_from_both_ends():
     records = [{"path": f"file{number}", "size": number} for number in range(5000)]
-    fitted = truncation.fit({"entries": records, "truncated": False})
+    fitted = results.fit({"entries": records, "truncated": False})
     kept = fitted["entries"]
     assert (kept[0], kept[-1], fitted["truncated"]) == (records[0], records[-1], False)
     assert all(record == records[record["size"]] for record in kept)
     assert f"{5000 - len(kept):,} of 5,000 entries were left out" in fitted["cut"][0]
-    assert truncation.fit({"entries": records[:100]}) == {"entries": records[:100]}
+    assert results.fit({"entries": records[:100]}) == {"entries": records[:100]}
 
 
 def test_a_short_error_is_not_cut_for_a_long_output():
-    fitted = truncation.fit({"stdout": "é" * 100_000, "stderr": "why" * 1000})
+    fitted = results.fit({"stdout": "é" * 100_000, "stderr": "why" * 1000})
     assert fitted["stderr"] == "why" * 1000 and fitted["cut"] == ["stdout: its middle was cut"]
 
 
@@ -68,9 +69,7 @@ _values = st.recursive(
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(_values)
 def test_whatever_a_guest_displays_is_bounded(value):
-    assert (
-        len(json.dumps(truncation.fit({"outputs": [{"application/json": value}]}, 3000), ensure_ascii=False)) < 30_000
-    )
+    assert len(json.dumps(results.fit({"outputs": [{"application/json": value}]}, 3000), ensure_ascii=False)) < 30_000
 
 
 def test_deep_and_wide_values_are_bounded():
@@ -79,8 +78,8 @@ def test_deep_and_wide_values_are_bounded():
         deep = [deep]
     for _ in range(3):
         wide = {f"{key:0200}": wide for key in range(30)}
-    assert "nested too deeply" in truncation.fit({"outputs": deep})["cut"][0]
-    assert len(json.dumps(truncation.fit({"outputs": [wide]}))) < 2 * truncation.MAX_BYTES
+    assert "nested too deeply" in results.fit({"outputs": deep})["cut"][0]
+    assert len(json.dumps(results.fit({"outputs": [wide]}))) < 2 * results.MAX_BYTES
 
 
 @pytest.mark.parametrize(
@@ -88,20 +87,20 @@ def test_deep_and_wide_values_are_bounded():
 )
 def test_a_wrong_secret_is_refused_and_never_quoted(written):
     with pytest.raises(SandboxError) as raised:
-        launch.secret_hosts([written])
+        secret_hosts([written])
     assert "canary" not in str(raised.value)
 
 
 def test_a_secret_may_have_several_hosts():
-    assert launch.secret_hosts(["A@a.test,b.test:8443", "A@c.test"]) == {"A": ["a.test", "b.test:8443", "c.test"]}
+    assert secret_hosts(["A@a.test,b.test:8443", "A@c.test"]) == {"A": ["a.test", "b.test:8443", "c.test"]}
 
 
 def test_a_root_is_a_folder_that_holds_no_settings():
     with World() as world:
         for root in ("/", world.home, world.root, world.settings.parent, world.workspace / "missing", ""):
             with pytest.raises(SandboxError, match="cannot be a root"):
-                launch.make_grant(None, "default", [], [str(root)])
-        assert launch.make_grant(None, "default", [], ["~/project"]).roots == [str(world.workspace)]
+                make_grant(None, "default", [], [str(root)])
+        assert make_grant(None, "default", [], ["~/project"]).roots == [str(world.workspace)]
 
 
 def test_a_key_is_long_enough_and_never_quoted(tmp_path):
@@ -109,7 +108,7 @@ def test_a_key_is_long_enough_and_never_quoted(tmp_path):
     for key in ("", "canary", "canary with some spaces", "canary" * 1000):
         file.write_text(key)
         with pytest.raises(SandboxError) as raised:
-            launch.given_key(str(file))
+            given_key(str(file))
         assert "canary" not in str(raised.value)
     file.write_text("\ufeffcanary-0123456789\r\n")
-    assert launch.given_key(str(file)) == "canary-0123456789"
+    assert given_key(str(file)) == "canary-0123456789"
