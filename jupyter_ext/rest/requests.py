@@ -150,6 +150,6 @@ def _text(field: FieldInfo, data: bytes) -> str:
 
 
 def _unknown_field(route: Route, name: str) -> SandboxError:
-    error = route.operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
+    error = route.operation.unknown_field(name)
     is_in_url = name in route.in_path.values()
     return SandboxError(error.reason, error.message, "It is in the URL's path already.") if is_in_url else error

@@ -102,6 +102,10 @@ class Operation(Generic[RequestT, ReplyT]):
         message = f"The request for '{self.name}' is wrong: {printable(_in_plain_words(str(error)), 300)}."
         return SandboxError("bad_request", message, hint)
 
+    def unknown_field(self, name: str) -> SandboxError:
+        """Make the error for a field that a face does not offer, in the gateway's own words."""
+        return self.refusal(ValueError(f"Object contains unknown field `{name}`"))
+
 
 _TYPE_NAMES = {
     "str": "text",

@@ -114,8 +114,7 @@ class UnauthenticatedServer:
 
     async def _call(self, context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
         if params.arguments:
-            name = next(iter(params.arguments))
-            return results.failure(INFO.refusal(ValueError(f"Object contains unknown field `{name}`")))
+            return results.failure(INFO.unknown_field(next(iter(params.arguments))))
         async with self._info_lock:
             if self._cached is None or time.monotonic() > self._cached[0]:
                 answer = await self._fetch_info()

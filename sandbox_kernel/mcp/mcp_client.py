@@ -80,8 +80,7 @@ class McpClient:
 
     def _with_defaults(self, operation: Operation[Any, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         if private := given.keys() & m.PRIVATE_FIELDS:
-            name = min(private)
-            raise operation.refusal(ValueError(f"Object contains unknown field `{name}`"))
+            raise operation.unknown_field(min(private))
         values = dict(given)
         if "lifetime" in operation.request.__struct_fields__ and operation.reply is Status:
             values.setdefault("lifetime", UNTIL_DISCONNECT)
