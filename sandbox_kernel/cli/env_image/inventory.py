@@ -12,6 +12,7 @@ import msgspec
 
 from ...errors import SandboxError
 from ...text import TailBuffer, printable
+from ...views.formatting import format_table
 
 MAX_PACKAGES = 2000
 
@@ -175,8 +176,6 @@ def describe(inventory: Inventory, outcome: InstallOutcome, missing_tools: Seque
         rows.append((name, inventory.versions[name], reason + instead))
     lines = [f"Installed {len(inventory.wanted.keys() - reasons.keys())} packages in the versions that you have."]
     if rows:
-        labels = [printable(f"{name} {version}".strip(), 60) for name, version, _ in rows]
-        width = max(map(len, labels))
-        lines.append(f"Skipped {len(rows)}:")
-        lines += [f"  {label:{width}}  {printable(row[2], 200)}" for label, row in zip(labels, rows, strict=True)]
+        table = [("", printable(f"{name} {version}".strip(), 60), printable(why, 200)) for name, version, why in rows]
+        lines += [f"Skipped {len(rows)}:", *format_table(table).splitlines()]
     return lines

@@ -30,8 +30,7 @@ from ...store.write_history import GuestWriteHistory
 from ...text import printable, quoted, wellformed
 from . import document
 from .cells import MAX_OUTPUT, CellRunner
-from .effects import EffectTracker
-from .report import Cell, Effects, Limit, Report, Status
+from .report import Cell, Effects, EffectTracker, Limit, Report, Status
 
 _BAR_WIDTH = 30
 
