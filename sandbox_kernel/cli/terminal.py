@@ -16,6 +16,7 @@ from .. import client
 from ..api.lifecycle import LIST
 from ..api.messages import Event
 from ..api.operation import MAX_REQUEST_BYTES, Operation, ReplyT
+from ..client.connection import wait_readable
 from ..errors import SandboxError
 from ..text import printable, quoted
 from ..views import VIEWS
@@ -127,18 +128,12 @@ def read_input() -> str:
 
 async def standard_input() -> AsyncIterator[bytes]:
     """Yield standard input as it arrives. It is left in blocking mode, because other programs share it."""
-    loop = asyncio.get_running_loop()
     descriptor = sys.stdin.fileno()
     while True:
-        readable = asyncio.Event()
         # A regular file is always ready. Linux refuses to wait for one, and macOS would never report its end.
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             with contextlib.suppress(OSError):  # Linux also refuses to wait for /dev/null
-                loop.add_reader(descriptor, readable.set)
-                try:
-                    await readable.wait()
-                finally:
-                    loop.remove_reader(descriptor)
+                await wait_readable(descriptor)
         if not (data := os.read(descriptor, 1 << 20)):
             return
         yield data

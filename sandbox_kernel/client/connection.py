@@ -166,14 +166,7 @@ class Connection:
     async def receive(self, operation: Operation[Any, ReplyT]) -> Event | ReplyT:
         """Wait for the next event, or the reply, of the request that was sent."""
         while (message := self.poll(operation)) is None:
-            loop = asyncio.get_running_loop()
-            readable = asyncio.Event()
-            descriptor = self._socket.fileno()
-            loop.add_reader(descriptor, readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(descriptor)
+            await wait_readable(self._socket.fileno())
         return message
 
     def poll(self, operation: Operation[Any, ReplyT]) -> Event | ReplyT | None:
@@ -213,6 +206,16 @@ class Connection:
                 *lines, self._partial = self._partial.split(b"\n")
                 self._lines.extend(lines)
         return True
+
+
+async def wait_readable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
 
 
 async def _cancel(task: asyncio.Task[Any] | None) -> None:

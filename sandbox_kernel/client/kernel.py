@@ -132,48 +132,38 @@ class SandboxedKernel:
         async with self._start_lock:
             if overlaps_another and self.poll() is None:
                 return  # the other start made the new kernel that both want
-            await self._start(sockets, folder, env, arguments, notices)
-
-    async def _start(
-        self,
-        sockets: ConnectionInfo,
-        folder: str,
-        env: Mapping[str, str],
-        arguments: Sequence[str],
-        notices: Sequence[str],
-    ) -> None:
-        self._close_kernel_connection()
-        is_restart = self.status is not None
-        try:
-            owner_connection, self.status = await self._ensure_sandbox(folder, env)
-            self._stop_importing_from(self.status)
-            request = RunKernel(
-                sandbox=self.status.id,
-                sockets=sockets,
-                arguments=list(arguments),
-                session_name=env.get("JPY_SESSION_NAME"),
-                notices=[*notices, *filter(None, [self._loss_notice])],
-                is_restart=is_restart,
-            )
-            self._kernel_connection = await Connection.open(owner_connection.path)
-            await self._kernel_connection.send(RUN_KERNEL, request)
-            while True:
-                event = await self._kernel_connection.receive(RUN_KERNEL)
-                if not isinstance(event, m.Event) or event.ready:
-                    break
-                self._on_event(event)
-            self._exit_code = None
-            self._loss_notice = None
-            self._has_reported_end = False
-        except Exception:
-            if is_restart:
-                await self._release_sockets()
-            else:
-                await self._close()
-            raise
-        except BaseException:
-            self.disconnect()
-            raise
+            self._close_kernel_connection()
+            is_restart = self.status is not None
+            try:
+                owner_connection, self.status = await self._ensure_sandbox(folder, env)
+                self._stop_importing_from(self.status)
+                request = RunKernel(
+                    sandbox=self.status.id,
+                    sockets=sockets,
+                    arguments=list(arguments),
+                    session_name=env.get("JPY_SESSION_NAME"),
+                    notices=[*notices, *filter(None, [self._loss_notice])],
+                    is_restart=is_restart,
+                )
+                self._kernel_connection = await Connection.open(owner_connection.path)
+                await self._kernel_connection.send(RUN_KERNEL, request)
+                while True:
+                    event = await self._kernel_connection.receive(RUN_KERNEL)
+                    if not isinstance(event, m.Event) or event.ready:
+                        break
+                    self._on_event(event)
+                self._exit_code = None
+                self._loss_notice = None
+                self._has_reported_end = False
+            except Exception:
+                if is_restart:
+                    await self._release_sockets()
+                else:
+                    await self._close()
+                raise
+            except BaseException:
+                self.disconnect()
+                raise
 
     def poll(self) -> int | None:
         """Return the kernel's exit code, or None while it runs. This never waits."""

@@ -120,14 +120,14 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> C
     return run
 
 
-def blocking_static(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """Make a blocking function from an async static method."""
+def blocking_static(function: Callable[P, Coroutine[Any, Any, T]]) -> "staticmethod[P, T]":
+    """Make a blocking static method from an async one."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
         return run_blocking(function(*arguments, **options))
 
-    return run
+    return staticmethod(run)
 
 
 def documented_as(original: object) -> Callable[[T], T]:

@@ -1,6 +1,5 @@
 """SDK methods for images. Those that need no sandbox are static."""
 
-import builtins
 from collections.abc import Mapping, Sequence
 
 from ..api import images as i
@@ -45,7 +44,7 @@ class AsyncImages(AsyncBase):
         return result
 
     @staticmethod
-    async def image_list(*, profile: str = "default", region: str | None = None) -> builtins.list[i.Image]:
+    async def image_list(*, profile: str = "default", region: str | None = None) -> list[i.Image]:
         """Return the images that `image_build`, `promote` or an install with apt or apk made.
 
         `profile` and `region` say which engine to ask.
@@ -88,7 +87,7 @@ class AsyncImages(AsyncBase):
 
 
 class Images(Base):
-    image_build = staticmethod(blocking_static(AsyncImages.image_build))
-    image_list = staticmethod(blocking_static(AsyncImages.image_list))
-    image_delete = staticmethod(blocking_static(AsyncImages.image_delete))
+    image_build = blocking_static(AsyncImages.image_build)
+    image_list = blocking_static(AsyncImages.image_list)
+    image_delete = blocking_static(AsyncImages.image_delete)
     promote = blocking(AsyncImages.promote)

@@ -2,7 +2,6 @@
 
 import builtins
 import contextlib
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -23,7 +22,7 @@ from ..api.lifecycle import (
 )
 from ..api.snapshots import CLONE
 from ..errors import SandboxError
-from .base import blocking, blocking_static, call_once, documented_as, run_blocking
+from .base import HostPath, blocking, blocking_static, call_once, documented_as, run_blocking
 from .commands import AsyncCommands, Commands
 from .files import AsyncFiles, Files
 from .images import AsyncImages, Images
@@ -39,7 +38,7 @@ class Options(TypedDict, total=False):
     profile: str
     region: str | None
     image: str | None
-    workspace: str | os.PathLike[str] | None
+    workspace: HostPath | None
     snapshot: str | None
     volumes: Mapping[str, str]
     memory: str | None
@@ -244,8 +243,8 @@ class Sandbox(Commands, Files, Telemetry, Network, Snapshots, Images):
         return type(self)(run_blocking(self._inner.spawn(name, **options)))
 
     children = blocking(AsyncSandbox.children)
-    list = staticmethod(blocking_static(AsyncSandbox.list))
-    doctor = staticmethod(blocking_static(AsyncSandbox.doctor))
+    list = blocking_static(AsyncSandbox.list)
+    doctor = blocking_static(AsyncSandbox.doctor)
     status = blocking(AsyncSandbox.status)
     extend = blocking(AsyncSandbox.extend)
     reset = blocking(AsyncSandbox.reset)

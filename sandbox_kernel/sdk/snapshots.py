@@ -1,6 +1,5 @@
 """SDK methods for snapshots and volumes. Those that need no sandbox are static."""
 
-import builtins
 from typing import Literal
 
 from ..api import snapshots as s
@@ -55,7 +54,7 @@ class AsyncSnapshots(AsyncBase):
         return await self._call(s.UNDO, steps=steps, cell=cell)
 
     @staticmethod
-    async def snapshot_list(of: str | None = None) -> builtins.list[s.Snapshot]:
+    async def snapshot_list(of: str | None = None) -> list[s.Snapshot]:
         """Return all your snapshots. With `of`, return only those of that sandbox's workspace."""
         return (await call_once(s.SNAPSHOT_LIST, of=of)).snapshots
 
@@ -108,7 +107,7 @@ class AsyncSnapshots(AsyncBase):
         return await call_once(s.VOLUME_CREATE, name=name, capacity=capacity, snapshot=snapshot, part=part)
 
     @staticmethod
-    async def volume_list() -> builtins.list[s.Volume]:
+    async def volume_list() -> list[s.Volume]:
         """Return all your volumes."""
         return (await call_once(s.VOLUME_LIST)).volumes
 
@@ -127,11 +126,11 @@ class Snapshots(Base):
     snapshot_save = blocking(AsyncSnapshots.snapshot_save)
     snapshot_restore = blocking(AsyncSnapshots.snapshot_restore)
     undo = blocking(AsyncSnapshots.undo)
-    snapshot_list = staticmethod(blocking_static(AsyncSnapshots.snapshot_list))
-    snapshot_delete = staticmethod(blocking_static(AsyncSnapshots.snapshot_delete))
-    snapshot_export = staticmethod(blocking_static(AsyncSnapshots.snapshot_export))
-    snapshot_import = staticmethod(blocking_static(AsyncSnapshots.snapshot_import))
-    volume_create = staticmethod(blocking_static(AsyncSnapshots.volume_create))
-    volume_list = staticmethod(blocking_static(AsyncSnapshots.volume_list))
-    volume_delete = staticmethod(blocking_static(AsyncSnapshots.volume_delete))
-    prune = staticmethod(blocking_static(AsyncSnapshots.prune))
+    snapshot_list = blocking_static(AsyncSnapshots.snapshot_list)
+    snapshot_delete = blocking_static(AsyncSnapshots.snapshot_delete)
+    snapshot_export = blocking_static(AsyncSnapshots.snapshot_export)
+    snapshot_import = blocking_static(AsyncSnapshots.snapshot_import)
+    volume_create = blocking_static(AsyncSnapshots.volume_create)
+    volume_list = blocking_static(AsyncSnapshots.volume_list)
+    volume_delete = blocking_static(AsyncSnapshots.volume_delete)
+    prune = blocking_static(AsyncSnapshots.prune)

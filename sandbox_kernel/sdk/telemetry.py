@@ -6,7 +6,7 @@ import msgspec
 
 from ..api import telemetry as t
 from ..api.messages import Event
-from .base import AsyncBase, Base, blocking, blocking_static, call_once
+from .base import AsyncBase, Base, Timeout, blocking, blocking_static, call_once
 
 
 class AsyncTelemetry(AsyncBase):
@@ -26,7 +26,7 @@ class AsyncTelemetry(AsyncBase):
         after: int | None = None,
         kind: t.Kind | Sequence[t.Kind] = (),
         follow: bool = False,
-        timeout: float | str | None = None,
+        timeout: Timeout = None,
         on_event: Callable[[t.SandboxEvent], object] | None = None,
     ) -> list[t.SandboxEvent]:
         """Return the sandbox's latest events, oldest first.
@@ -73,5 +73,5 @@ class Telemetry(Base):
     stats = blocking(AsyncTelemetry.stats)
     health = blocking(AsyncTelemetry.health)
     events = blocking(AsyncTelemetry.events)
-    usage = staticmethod(blocking_static(AsyncTelemetry.usage))
-    info = staticmethod(blocking_static(AsyncTelemetry.info))
+    usage = blocking_static(AsyncTelemetry.usage)
+    info = blocking_static(AsyncTelemetry.info)
