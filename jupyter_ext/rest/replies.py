@@ -1,4 +1,4 @@
-"""The three kinds of response: one JSON value, a stream of JSON values, or a file's bytes."""
+"""The three kinds of response: one JSON value, a stream of JSON values, or a file's bytes. Also each error's status."""
 
 import asyncio
 import codecs
@@ -14,8 +14,6 @@ from tornado.iostream import StreamClosedError
 from sandbox_kernel.api.messages import Event
 from sandbox_kernel.errors import SandboxError
 
-from .errors import status_of
-
 JSON = "application/json"
 BYTES = "application/octet-stream"
 LINES = "application/jsonl"
@@ -26,6 +24,31 @@ _FIRST_KEEP_ALIVE_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 15
 # JSON lets these through, but terminals act on the controls and some readers split lines at the separators.
 _UNSAFE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
+
+_UNAVAILABLE = """
+    bad_connection bad_folder bad_kernelspec bad_python bad_settings destroyed engine_unavailable gateway_failed
+    gateway_lost image_missing kernel_failed limit_not_enforced missing_secret sandbox_busy sandbox_lost start_failed
+    start_timeout store_failed store_too_new
+"""
+_STATUSES = {
+    **dict.fromkeys(("guest_error", "not_text"), 400),
+    **dict.fromkeys(("not_logged_in", "forbidden", "guest_link", "permission_denied", "protected", "read_only"), 403),
+    **dict.fromkeys(("not_found", "unknown_route", "no_job", "no_request", "no_secret", "no_variable"), 404),
+    **dict.fromkeys(("no_snapshot", "no_volume", "no_image"), 404),
+    "wrong_method": 405,
+    "too_large": 413,
+    "bad_encoding": 415,
+    "internal": 500,
+    **dict.fromkeys(_UNAVAILABLE.split(), 503),
+}
+_BY_PREFIX = {"bad_": 400, "unknown_": 400, "no_such_": 404}
+_CONFLICT = 409
+"""The status of all other errors: the request was valid, but the current state does not allow it."""
+
+
+def status_of(error: SandboxError) -> int:
+    by_prefix = (status for prefix, status in _BY_PREFIX.items() if error.reason.startswith(prefix))
+    return _STATUSES.get(error.reason) or next(by_prefix, _CONFLICT)
 
 
 def encode(value: object) -> bytes:

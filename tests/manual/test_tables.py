@@ -11,7 +11,7 @@ import click
 import pytest
 
 import sandbox_kernel
-from jupyter_ext.rest.errors import status_of
+from jupyter_ext.rest.replies import status_of
 from jupyter_ext.rest.routes import routes
 from sandbox_kernel import SandboxError, cli
 from sandbox_kernel.api import telemetry

@@ -67,5 +67,5 @@ def test_the_description_is_openapi_and_hides_what_is_private():
 def test_loading_the_extension_leaves_the_heavy_parts_out():
     code = "import sys, jupyter_ext.server; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "jupyter_ext.rest.handler" in loaded
+    assert "jupyter_ext.rest" in loaded
     assert not loaded & {"jupyter_ext.rest.openapi", "sandbox_kernel.gateway", "docker", "click", "watchfiles", "mcp"}
