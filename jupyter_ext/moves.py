@@ -18,55 +18,49 @@ from .root_dir import root_of
 _CONTENTS_EVENTS = "https://events.jupyter.org/jupyter_server/contents_service/v1"
 
 
-class MoveTracker:
-    """Follows notebooks and folders that Jupyter moves, so that kernels and stored records follow them."""
+def follow_moves(server: Any) -> None:
+    """Make kernels and stored records follow the notebooks and folders that Jupyter moves."""
+    paths = RuntimePaths.locate()
+    folders = known_folders(paths)
+    sessions = server.session_manager
+    kernels = server.kernel_manager
+    update_session = sessions.update_session
+    # This makes a session's update wait until the sandboxes know of an earlier rename. Jupyter awaits no event.
+    telling = asyncio.Lock()
 
-    def __init__(self, server: Any) -> None:
-        paths = RuntimePaths.locate()
-        self._server = server
-        self._state = paths.state
-        self._known_folders = known_folders(paths)
-        self._update_session = server.session_manager.update_session
-        self._telling = asyncio.Lock()
-        """Makes a session's update wait until the sandboxes know of an earlier rename. Jupyter awaits no event."""
-
-    def install(self) -> None:
-        self._server.session_manager.update_session = self._update
-        self._server.event_logger.add_listener(schema_id=_CONTENTS_EVENTS, listener=self._on_contents_event)
-
-    async def _update(self, session_id: str, **changes: Any) -> None:
+    async def update(session_id: str, **changes: Any) -> None:
         """Follow a notebook's new path, unless the kernel was started for a notebook in another folder."""
-        sessions = self._server.session_manager
-        kernels = self._server.kernel_manager
         before = await ensure_async(sessions.get_session(session_id=session_id))
-        await self._update_session(session_id, **changes)
-        provisioner = self._provisioners().get(before["kernel"]["id"])
+        await update_session(session_id, **changes)
+        provisioner = provisioners().get(before["kernel"]["id"])
         if provisioner and changes.get("path") and "kernel_id" not in changes:
             old = os.path.abspath(kernels.cwd_for_path(before["path"]))
             new = os.path.abspath(kernels.cwd_for_path(changes["path"]))
-            async with self._telling:
+            async with telling:
                 folder = provisioner.folder or ""
                 if folder != new and (folder == old or not os.path.isdir(folder)):
                     await provisioner.move_to(new)
 
-    async def _on_contents_event(self, logger: Any, schema_id: str, data: dict[str, Any]) -> None:
+    async def on_contents_event(logger: Any, schema_id: str, data: dict[str, Any]) -> None:
         if data["action"] != "rename":
             return
-        root = root_of(self._server, self._server.contents_manager)
+        root = root_of(server, server.contents_manager)
         old = os.path.abspath(os.path.join(root, data["source_path"].strip("/")))
         new = os.path.abspath(os.path.join(root, data["path"].strip("/")))
         move = FolderMove(old, new)
-        if os.path.isdir(new) and not os.path.islink(new) and self._state.exists():
-            async with self._telling:
-                for provisioner in self._provisioners().values():
+        if os.path.isdir(new) and not os.path.islink(new) and paths.state.exists():
+            async with telling:
+                for provisioner in provisioners().values():
                     if provisioner.folder and (folder := move.apply(provisioner.folder)) != provisioner.folder:
                         await provisioner.move_to(folder)
             # Record the move now: a folder that went to another disk cannot be recognised later.
             # A damaged store is reported elsewhere.
             with contextlib.suppress(SandboxError):
-                await asyncio.to_thread(self._known_folders.move, os.path.realpath(old), os.path.realpath(new))
+                await asyncio.to_thread(folders.move, os.path.realpath(old), os.path.realpath(new))
 
-    def _provisioners(self) -> dict[str, SandboxProvisioner]:
-        kernels = self._server.kernel_manager
+    def provisioners() -> dict[str, SandboxProvisioner]:
         found = {id: kernels.get_kernel(id).provisioner for id in kernels.list_kernel_ids()}
         return {id: provisioner for id, provisioner in found.items() if isinstance(provisioner, SandboxProvisioner)}
+
+    sessions.update_session = update
+    server.event_logger.add_listener(schema_id=_CONTENTS_EVENTS, listener=on_contents_event)

@@ -165,11 +165,6 @@ class _TornadoDuplex:
     end = abort = close
 
 
-def frame_rule() -> tuple[str, type[web.RequestHandler]]:
-    """Return the frame page's entry for an extension's `handlers`."""
-    return r"/sandbox/open/([^/]*)/?", PreviewFrameHandler
-
-
 class PreviewFrameHandler(JupyterHandler):
     """`sandbox/open/ID`: a page for a logged-in user, with the preview in a frame.
 
