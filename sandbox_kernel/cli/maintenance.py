@@ -25,6 +25,9 @@ COMPLETE_VARIABLE = "_JUPYTER_SANDBOX_COMPLETE"
 _MAY_FAIL = ["apt-get", "update"]
 """This command fails if any one package source is broken, and the install may still work."""
 
+_CHECK_BY_REASON = {"bad_settings": "settings", "unknown_profile": "settings", "missing_secret": "secret"}
+"""The check that `doctor` shows as failed, for each error that is not the gateway's fault."""
+
 _POLL_SECONDS = 0.2
 _MAX_LINE = 20_000
 
@@ -125,7 +128,7 @@ def _diagnose(profile: str, always: bool) -> Diagnosis:
         except SandboxError as error:
             if error.reason.startswith("store_") and (stores := check_all(RuntimePaths.locate())[0]):
                 return Diagnosis(False, stores)
-            name = "settings" if error.reason in ("bad_settings", "unknown_profile") else "gateway"
+            name = _CHECK_BY_REASON.get(error.reason, "gateway")
             return Diagnosis(False, [DoctorCheck(name=name, ok=False, message=error.message, hint=error.hint)])
 
     diagnosis = run(ask_gateway())

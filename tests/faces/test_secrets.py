@@ -146,6 +146,14 @@ def test_a_secret_that_cannot_be_kept_or_fetched_stops_the_start(world, api, sou
     assert (CANARY in str(caught.value), world.leftovers()) == (False, [])
 
 
+@pytest.mark.parametrize("source", ['from_env = "UNSET"', 'from_command = "false"'])
+def test_doctor_blames_a_secret_that_cannot_be_fetched_and_not_the_gateway(world, source):
+    world.configure(SECRET.replace('from_env = "SOURCE"', source))
+    report = world.cli("doctor", status=1).stdout
+    assert "FAIL  secret      The secret KEY comes from" in report
+    assert "FAIL  gateway" not in report
+
+
 @pytest.mark.slow
 def test_a_canary_search_finds_the_value_nowhere(world, internet, api):
     internet.configure(SECRET)
