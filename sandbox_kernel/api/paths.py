@@ -128,9 +128,9 @@ class RuntimePaths:
         return self.runtime / f"g-{gateway}" / name if _is_private(self.runtime.parent) else None
 
     @contextlib.asynccontextmanager
-    async def locked(self) -> AsyncIterator[None]:
-        """Hold the lock that guards creating and removing the gateways' API sockets."""
-        descriptor = os.open(self.runtime / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    async def locked(self, name: str = "lock") -> AsyncIterator[None]:
+        """Hold a lock that all processes share. The default one guards creating and removing the API sockets."""
+        descriptor = os.open(self.runtime / name, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             while not try_lock(descriptor):
                 await asyncio.sleep(0.005)

@@ -64,9 +64,12 @@ async def sweep_sandboxes(paths: RuntimePaths, store: Store, engines: EngineRegi
     async with paths.locked():
         dead = [folder for folder in paths.runtime.glob("g-*") if not paths.is_alive(_gateway_of(folder))]
     for folder in dead:
-        log.debug("Removing the boxes of the dead gateway %s", _gateway_of(folder))
-        if await asyncio.to_thread(engines.sweep, _gateway_of(folder), folder):
-            await asyncio.to_thread(remove_tree, folder)
+        # The gateway's janitor and its successor both come here, and each removes what the other reads.
+        async with paths.locked("sweep-lock"):
+            if folder.exists():
+                log.debug("Removing the boxes of the dead gateway %s", _gateway_of(folder))
+                if await asyncio.to_thread(engines.sweep, _gateway_of(folder), folder):
+                    await asyncio.to_thread(remove_tree, folder)
     # A store that cannot be used is reported to whoever next asks for a sandbox.
     snapshot_store = SnapshotStore(paths.state)
     with contextlib.suppress(SandboxError):
