@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.sandbox.owner import State
 from tests.support.fake_engine import SLOW_SECONDS
+from tests.support.fake_gateway import failure
 
 FAILED_STARTS = {
     "refused": "engine_unavailable",
@@ -16,12 +16,6 @@ FAILED_STARTS = {
     "crash": "start_failed",
     "wrong mounts": "workspace_moved",
 }
-
-
-async def failure(work):
-    with pytest.raises(SandboxError) as caught:
-        await work
-    return caught.value
 
 
 async def test_a_slow_start_reports_progress_and_counts_as_starting(rig):

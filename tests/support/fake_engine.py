@@ -10,7 +10,9 @@ nothing and starts no process. Commands and cells are lines of a small language:
     burn SECONDS    count as using that much CPU time
     fail            end with an error
     die             end the process, as a segmentation fault would
-    call OPERATION  call the gateway with the guest's rights, and print the reply
+    call OPERATION  call the gateway with the guest's rights, and print the reply; a word of JSON may give its fields
+
+A test can also act as the guest, through a box's `path`, `call`, `fetch` and `send_raw`.
 """
 
 import asyncio
@@ -20,15 +22,18 @@ import os
 import signal
 import socket
 from collections import deque
+from pathlib import Path
 
 import h11
 
+from sandbox_kernel import SandboxError
 from sandbox_kernel.aio import TaskSet
 from sandbox_kernel.engines import Box, Engine, EngineUnavailable, Mount, Usage
 from sandbox_kernel.gateway.relay.messages import Message, Signer
 from sandbox_kernel.gateway.relay.zmtp import ZmtpSocket
 from sandbox_kernel.planning.agent_bundle import READY
-from sandbox_kernel.policy.folders import LAYER
+from sandbox_kernel.planning.etc import HOME
+from sandbox_kernel.policy.folders import LAYER, with_home, within
 from sandbox_kernel.wire import records
 from sandbox_kernel.wire.aio import MuxConnection
 from sandbox_kernel.wire.http import HttpPeer
@@ -104,6 +109,37 @@ class FakeBox(Box):
         with contextlib.suppress(OSError):
             self._guest_socket.shutdown(socket.SHUT_RDWR)
 
+    def mount_of(self, path):
+        """Return the innermost mount that shows a path of the guest's, or None."""
+        targets = [target for target in self._mounts if within(str(path), target)]
+        return self._mounts[max(targets, key=len)] if targets else None
+
+    def path(self, path):
+        """Return the host's path of what the guest sees at `path`, by the mounts that the gateway has asked for."""
+        path = with_home(str(path), HOME)
+        mount = self.mount_of(path)
+        source = os.readlink(f"/proc/self/fd/{self._layer}") if mount.target == LAYER else mount.source
+        return Path(source, os.path.relpath(path, mount.target))
+
+    async def call(self, operation, **fields):
+        """Call the gateway with the guest's rights. Return the reply as plain values, or raise its error."""
+        reply = json.loads((await self._call_gateway(operation, json.dumps(fields, default=str))).splitlines()[-1])
+        if error := reply.get("error"):
+            raise SandboxError(error["reason"], error["message"], error["hint"])
+        return reply["result"]
+
+    async def fetch(self, host):
+        """Ask the gateway's proxy for a host's page, and return the status of the answer."""
+        with contextlib.closing(self._stream.open("proxy")) as channel:
+            peer = HttpPeer(channel, server=False)
+            head = h11.Request(method="GET", target=f"http://{host}/", headers=[("Host", host)])
+            await peer.send(head, h11.EndOfMessage())
+            return (await peer.receive()).status_code
+
+    def send_raw(self, data):
+        """Write to the stream past the guest agent, as a guest that has taken the agent over can."""
+        self._guest_socket.sendall(data)
+
     def usage(self):
         return Usage(self.cpu_seconds, 1 << 20, 1 + len(self.processes))
 
@@ -147,7 +183,7 @@ class FakeBox(Box):
             case "die":
                 raise _Killed(signal.SIGSEGV)
             case "call":
-                return await self._call_gateway(words[0])
+                return await self._call_gateway(*words)
             case _:
                 raise OSError(f"{verb} failed")
         return ""
@@ -158,7 +194,7 @@ class FakeBox(Box):
 
     def _mount(self, mounts):
         for mount in mounts:
-            self._mounts[mount.target] = mount.source
+            self._mounts[mount.target] = mount
             if mount.target == LAYER:  # like a real mount, a descriptor follows the folder when that is renamed
                 if self._layer is not None:
                     os.close(self._layer)
@@ -183,6 +219,8 @@ class FakeBox(Box):
             reply = {}
             match service:
                 case "bind":
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(os.path.relpath(request["home"], LAYER), dir_fd=self._layer)
                     reply = {"python": "3.11.0", "inodes": {path: self._inode(path) for path in request["identify"]}}
                 case "run":
                     reply = {"exit_code": await self._run(request, channel)}
@@ -191,12 +229,14 @@ class FakeBox(Box):
                 case "connect":
                     await self._connect(request["address"], channel)
                     return
+                case "left-running":
+                    reply = {"left_running": False}
                 case "files":
                     reply = {"truncated": False} if request["action"] == "walk" else {}
             await channel.write(records.json_record(reply))
 
     def _inode(self, target):
-        found = os.stat("/" if self.fault == "wrong mounts" else self._mounts[target])
+        found = os.stat("/" if self.fault == "wrong mounts" else self._mounts[target].source)
         return found.st_dev, found.st_ino
 
     async def _run(self, request, channel):
@@ -224,13 +264,13 @@ class FakeBox(Box):
                 return
         await channel.write(records.json_record({"error": "nothing listens there"}))
 
-    async def _call_gateway(self, operation):
+    async def _call_gateway(self, operation, body="{}"):
         with contextlib.closing(self._stream.open("api")) as channel:
             peer = HttpPeer(channel, server=False)
-            headers = [("Host", "gateway"), ("Content-Length", "2")]
+            headers = [("Host", "gateway"), ("Content-Length", str(len(body)))]
             head = h11.Request(method="POST", target=f"/operations/{operation}", headers=headers)
             try:
-                await peer.send(head, h11.Data(b"{}"), h11.EndOfMessage())
+                await peer.send(head, h11.Data(body.encode()), h11.EndOfMessage())
                 await peer.receive()
                 return (await peer.body(1 << 20)).decode()
             except h11.ProtocolError as error:
@@ -288,6 +328,8 @@ class FakeCommand(FakeProcess):
 class FakeKernel(FakeProcess):
     def __init__(self, box, request):
         super().__init__(box)
+        self.request = request
+        """How the gateway has asked for it to be run."""
         (text,) = request["files"].values()
         info = json.loads(text)
         ports = {name: info[f"{name}_port"] for name in ("shell", "control", "stdin", "iopub")}

@@ -7,18 +7,23 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import socket
 from dataclasses import dataclass, field
 from unittest import mock
 
+import pytest
 import zmq
 
+from sandbox_kernel import SandboxError
 from sandbox_kernel.aio import TaskSet
 from sandbox_kernel.api.kernels import ConnectionInfo
 from sandbox_kernel.api.operations import OPERATIONS
 from sandbox_kernel.api.paths import RuntimePaths
+from sandbox_kernel.client import SandboxedKernel, Session, read_config
 from sandbox_kernel.client.caller import base_caller
 from sandbox_kernel.client.connection import Connection
+from sandbox_kernel.client.gateways import own_socket
 from sandbox_kernel.engines import EngineRegistry
 from sandbox_kernel.gateway import logs
 from sandbox_kernel.gateway.gateway import Gateway
@@ -59,6 +64,13 @@ def fake_gateway(pool=None, **profile):
         rig.assert_nothing_left()
 
 
+async def failure(work):
+    """Return the SandboxError that `work` must raise."""
+    with pytest.raises(SandboxError) as caught:
+        await work
+    return caught.value
+
+
 class FakeGateway:
     def __init__(self, world, loop):
         self.world = world
@@ -70,11 +82,13 @@ class FakeGateway:
         self._connections = TaskSet()
         self._notebooks = []
         self._left_tasks = []
+        self._listener = None
+        self._session = Session()
 
     async def start(self):
         runtime_paths = RuntimePaths.locate()
         runtime_paths.prepare()
-        (folder := runtime_paths.runtime / "g-fake").mkdir()
+        (folder := runtime_paths.runtime / "g-fake").mkdir(exist_ok=True)
         engines = EngineRegistry([self.engine])
         self.gateway = Gateway(
             "fake", runtime_paths, folder, Store(runtime_paths), engines, serve_connection, EMPTY_BUNDLE
@@ -89,8 +103,27 @@ class FakeGateway:
         self._in_use.close()
         for notebook in self._notebooks:
             await notebook.close()
+        self._notebooks = []
+        self._session.close()
+        if self._listener:
+            self._listener.close()
+            self._listener = None
         await asyncio.sleep(5)  # for the rounds that end by themselves once there is no sandbox
         self._left_tasks = [task.get_coro() for task in asyncio.all_tasks() - {asyncio.current_task()}]
+
+    async def restart(self):
+        """Stop the gateway, and start another that knows only what the first has stored."""
+        await self.stop()
+        assert self._left_tasks == []
+        await self.start()
+
+    async def listen(self):
+        """Listen where clients look for their gateway, so that they find this one and start none."""
+
+        def accept(reader, writer):
+            self._connections.spawn(self._serve_streams(reader, writer))
+
+        self._listener = self._listener or await asyncio.start_unix_server(accept, own_socket(RuntimePaths.locate()))
 
     def assert_no_faults(self):
         assert self.engine.violations == []
@@ -117,6 +150,19 @@ class FakeGateway:
         with Connection(None, ours) as connection:
             return await connection.call(declared, declared.request(**fields), on_event)
 
+    async def ask(self, operation, sandbox=None, on_event=None, **fields):
+        """Make a call as the faces do. Unlike `call`, this takes paths, and brings the caller's variables."""
+        await self.listen()
+        fields |= {"sandbox": sandbox} if sandbox else {}
+        return await self._session.invoke(OPERATIONS[operation], fields, on_event)
+
+    async def kernel(self, folder=None):
+        """Start a kernel in a sandbox of its own, for a notebook in that folder or in the world's workspace."""
+        await self.listen()
+        self._notebooks.append(notebook := ProvisionedNotebook(self, folder or self.world.workspace))
+        notebook.subscribe()
+        return await notebook.start()
+
     async def create(self, name="one", **fields):
         """Create a sandbox in the world's workspace, with an hour to live unless told otherwise."""
         return await self.call(
@@ -140,7 +186,10 @@ class FakeGateway:
         return self._notebooks[-1]
 
     async def _serve(self, connected):
-        with contextlib.closing(SocketDuplex(*await asyncio.open_connection(sock=connected))) as duplex:
+        await self._serve_streams(*await asyncio.open_connection(sock=connected))
+
+    async def _serve_streams(self, reader, writer):
+        with contextlib.closing(SocketDuplex(reader, writer)) as duplex:
             await serve_connection(self.gateway, duplex, Principal(Role.USER, self.gateway.owner))
 
 
@@ -250,6 +299,51 @@ class Notebook:
                     cell.error = f"{message.content.get('ename', '')} {message.content.get('evalue', '')}".strip()
                 if cell.status and cell.is_idle:
                     cell.is_over.set()
+
+
+class ProvisionedNotebook(Notebook):
+    """A notebook whose sandbox is made, restarted and ended by the client that the provisioner uses."""
+
+    def __init__(self, rig, folder):
+        self.id = f"kernel-{next(_numbers)}"
+        super().__init__(rig, self.id)
+        self._folder = str(folder)
+        self._client = SandboxedKernel(read_config({}, "kernel.json"), self.id, lambda _: None, lambda _: None)
+
+    @property
+    def box(self):
+        return self._rig.box_of(self.id)
+
+    async def status(self):
+        return await self._rig.call("status", self.id)
+
+    async def said(self):
+        """Run a cell that prints nothing, and return the notices under it."""
+        cell = await self.run("sleep 0")
+        assert cell.status == "ok"
+        return cell.text
+
+    async def process(self):
+        """Return the fake kernel that runs this notebook's cells."""
+        await self.said()
+        (kernel,) = [kernel for kernel in self.box.kernels if kernel.cells]
+        return kernel
+
+    async def start(self):
+        await self._client.start(self._info, self._folder, os.environ)
+        return self
+
+    async def restart(self):
+        await self._client.signal(9)
+        assert await self._client.wait(10) is not None
+        await self.start()
+
+    async def shut_down(self):
+        await self._client.close()
+
+    async def close(self):
+        self._client.disconnect()
+        await super().close()
 
 
 def _noting_checked_mounts():
