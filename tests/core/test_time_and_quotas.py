@@ -7,6 +7,7 @@ import pytest
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.lifecycle import DEFAULT_LIFETIME
 from sandbox_kernel.gateway.lifecycle.lifetime import IDLE_SECONDS
+from tests.support.fake_gateway import failure
 
 
 async def test_a_lifetime_ends_a_busy_sandbox_unless_it_is_extended(rig):
@@ -81,3 +82,68 @@ async def test_only_so_many_run_at_once_even_when_they_race(rig):
     await rig.call("destroy", (await rig.call("list")).sandboxes[0].name)
     await rig.create("next")
     assert await rig.run("next", "echo room") == ["room"]
+
+
+async def assert_refused(rig, quota):
+    error = await failure(rig.create("refused"))
+    assert (error.reason, f"the {quota} quota is used up" in error.message) == ("quota_exceeded", True)
+    assert f"raise `{quota}` under [quota]" in error.hint
+
+
+async def warnings(rig, sandbox):
+    return (await rig.call("health", sandbox)).warnings
+
+
+async def test_used_up_memory_hours_stop_a_box_and_hold_for_the_next_gateway(rig):
+    rig.world.configure("[quota]\nmemory_hours = 0.00001")  # about 40 s of a fake box's 1 MiB
+    await rig.create()
+    assert await rig.run("one", "echo fine") == ["fine"]
+    assert "stopped because the memory_hours quota is used up" in (await failure(rig.run("one", "sleep 60"))).message
+    assert "cannot start" in (await failure(rig.run("one", "echo"))).message
+    assert [warning.reason for warning in await warnings(rig, "one")] == ["sandbox_lost", "quota_exceeded"]
+    assert (await rig.call("events", "one", kind=["limit-exceeded"])).events[0].details["quota"] == "memory_hours"
+    await rig.restart()
+    await assert_refused(rig, "memory_hours")
+    assert (rig.engine.running, rig.world.layers()) == ([], [])
+    rig.world.configure()
+    await rig.create()
+    await rig.run("one", "echo")
+
+
+async def test_storage_stops_the_writer_and_counts_what_ended_sandboxes_left(rig):
+    rig.world.configure('[quota]\nstorage = "20MiB"')
+    await rig.create("keeper", workspace=None)
+    rig.box_of("keeper").path("/workspace/kept").write_bytes(bytes(19 << 20))
+    await rig.call("destroy", "keeper")
+    for name in ("keeper", "writer"):
+        await rig.create(name, workspace=None)
+    assert [warning.reason for warning in await warnings(rig, "keeper")] == ["near_quota"]
+    writing = asyncio.create_task(rig.run("writer", "sleep 60"))
+    await asyncio.sleep(5)  # the disk meter's first walk takes what it finds as the baseline
+    rig.box_of("writer").path("~/more").write_bytes(bytes(10 << 20))
+    assert "the storage quota is used up" in (await failure(writing)).message
+    assert (await rig.call("stats", "keeper")).state == "running"
+    await assert_refused(rig, "storage")
+    for name, path in (("writer", "~/more"), ("keeper", "/workspace/kept")):
+        await rig.run(name, "echo")
+        rig.box_of(name).path(path).unlink()
+    await asyncio.sleep(10)
+    assert (await rig.call("usage")).quotas[0].used < 1 << 20
+    await rig.create("another", workspace=None)
+    assert await warnings(rig, "another") == []
+
+
+async def test_a_damaged_record_refuses_boxes_only_under_a_quota(rig):
+    await rig.stop()
+    (record := rig.world.state / "history.sqlite").write_text("damaged" * 100)
+    await rig.start()
+    await rig.create()
+    await asyncio.sleep(10)
+    assert "doctor --fix" in (await warnings(rig, "one"))[0].hint
+    await rig.run("one", "echo")
+    rig.world.configure('[quota]\ncpu = "1h"')
+    assert "cannot be used" in (await failure(rig.create("two"))).message
+    await asyncio.sleep(10)
+    assert "quotas cannot be checked" in (await warnings(rig, "one"))[:-1][0].message
+    record.unlink()
+    await rig.run("one", "echo")

@@ -7,9 +7,8 @@ import subprocess
 import pexpect
 import pytest
 
-pytestmark = pytest.mark.usefixtures("no_forks")
 
-
+@pytest.mark.usefixtures("no_forks")
 def test_create_exec_list_destroy_stop(world):
     assert world.run("jupyter", "sandbox", "list").stdout == "No sandboxes.\n"
     assert world.gateways() == []

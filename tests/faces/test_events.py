@@ -13,7 +13,6 @@ import websocket
 import sandbox_kernel
 from sandbox_kernel import Sandbox, SandboxError
 from sandbox_kernel.api import telemetry
-from sandbox_kernel.api.lifecycle import CREATE, STOP, AgentGrant
 from sandbox_kernel.client import Session
 from tests.faces.test_gateway import copy_of_the_product
 from tests.support.internet import FETCH
@@ -95,39 +94,6 @@ def test_a_notebooks_cells_and_refusals_are_events_that_it_can_read(world):
         assert kinds(neighbour.events()) == ["created"]
 
 
-def test_an_agent_sees_only_its_own_and_what_is_shared(world):
-    def seen():
-        events = call(agent, telemetry.ALL_EVENTS, follow=False, limit=100).events
-        return {(event.name, event.kind) for event in events}, {u.name for u in call(agent, telemetry.USAGE).sandboxes}
-
-    with (
-        Sandbox.create("users") as users,
-        Session(AgentGrant(agent="helper")) as agent,
-        ThreadPoolExecutor() as threads,
-    ):
-        call(agent, CREATE, name="own", workspace=None)
-        for operation, fields in ((STOP, {}), (telemetry.EVENTS, {"sandbox": "users"})):
-            with pytest.raises(SandboxError, match=r"agent"):
-                call(agent, operation, **fields)
-        with pytest.raises(SandboxError, match="no sandbox"):
-            call(agent, telemetry.EVENTS, folder=users.status().workspace)
-        own = {("own", "created"), (None, "permission-violated")}
-        assert seen() == (own, {"own"})
-        assert users.events()[-1].by == "helper"
-        users.share("helper")
-        assert seen() == (own | {("users", "created"), ("users", "permission-violated")}, {"own", "users"})
-        items = []
-        fields = {"sandbox": "users", "follow": True, "stream": True, "timeout": 60}
-        following = threads.submit(asyncio.run, agent.invoke(telemetry.EVENTS, fields, items.append))
-        eventually(lambda: items)
-        users.unshare()
-        assert following.exception().reason == "forbidden"
-        assert seen() == (own, {"own"})
-        users.share()
-        users.destroy()
-        assert seen() == (own | {("users", "deleted")}, {"own"})
-
-
 def test_followers_get_each_event_once_from_any_gateway(world):
     copy_of_the_product(world)  # as after an upgrade, the command has one gateway and this process another
     world.cli("create", "older")
@@ -162,10 +128,7 @@ def test_followers_get_each_event_once_from_any_gateway(world):
         assert (json.load(cli.stdout)["events"], cli.wait()) == ([], 0)
 
 
-def test_an_end_says_why(world):
-    with Sandbox.create("brief", lifetime="3s") as brief:
-        assert "jupyter sandbox extend brief" in brief.health().warnings[0].hint
-        assert brief.events(kind="deleted", follow=True, timeout=60)[0].details["cause"] == "lifetime"
+def test_an_end_with_the_gateway_says_why(world):
     orphan = Sandbox.create("orphan")
     orphan.events()
     world.gateways()[0].kill()

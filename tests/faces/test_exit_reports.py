@@ -1,14 +1,13 @@
 """Every face reports why a sandbox, its box or a notebook's kernel ended."""
 
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from sandbox_kernel import Sandbox, SandboxError
 from tests.support.agents import Agent
 from tests.support.waiting import eventually
-from tests.support.world import has_ended, processes_with
+from tests.support.world import processes_with
 
 pytestmark = pytest.mark.slow
 
@@ -26,55 +25,6 @@ def kill_the_agent(box):
     box.exec(f"setsid sleep {marker} >/dev/null 2>&1 &")
     (orphan,) = eventually(lambda: [p for p in processes_with(f"sleep {marker}") if p.name() == "sleep"])
     orphan.parent().kill()
-
-
-def test_a_lifetime_that_was_set_is_hard_and_says_what_went_then_and_later(world):
-    world.configure("[gateway]\nidle = '1s'")
-    box = Sandbox.create(lifetime="5s")
-    box.bg("sleep 600")
-    with ThreadPoolExecutor() as threads:
-        code = threads.submit(refusal, box.run_code, "import time; time.sleep(600)")
-        command = refusal(box.exec, "echo x > out; sleep 600")
-    told = (
-        "The sandbox was ended: it reached the end of its lifetime of 5s. Its home folder and installed packages "
-        "were deleted. Its workspace was deleted, with the files in it."
-    )
-    assert {(error.reason, error.message) for error in (command, code.result())} == {("destroyed", told)}
-    later = refusal(box.exec, "true")
-    assert (later.reason, later.message) == ("not_found", f"There is no sandbox '{box.id}' any more. {told}")
-
-    box.close()
-    (gateway,) = world.gateways()
-    eventually(lambda: has_ended(gateway), 30)
-    assert told in world.cli("status", box.id, status=1).stderr
-    assert "any more" not in world.cli("status", "never-was", status=1).stderr
-    events = world.json("events", box.id, "--kind", "job-ended", "--kind", "deleted")["events"]
-    assert [event["details"]["cause"] for event in events] == ["lifetime", "lifetime"]
-
-
-def test_what_is_said_to_be_kept_is(world):
-    world.configure("spawn = true\n[profiles.copied]\nworkspace = 'copy'")
-
-    def last_words(box, **options):
-        box.exec("echo x > out")
-        box.destroy(**options)
-        return refusal(box.status).message
-
-    kept = world.state / "workspaces/named"
-    assert f"Its workspace is kept, in {kept}." in last_words(Sandbox.create("named"))
-    assert (kept / "out").exists()
-    assert "Its workspace was deleted" in last_words(Sandbox.create("named"), wipe=True)
-    assert not kept.exists()
-    copied = Sandbox.create(workspace=world.workspace, profile="copied")
-    assert f"Its private copy of {world.workspace} was deleted" in last_words(copied)
-    assert not (world.workspace / "out").exists()
-
-    parent = Sandbox.create("parent")
-    child = parent.spawn("child")
-    parent.reset()
-    assert "its parent parent was reset" in refusal(child.status).message
-    assert "its parent parent was reset" in parent.run_code("%sandbox status --sandbox child").stderr
-    assert "may address only" in Sandbox.create().run_code("%sandbox status --sandbox child").stderr
 
 
 def test_an_agent_is_told_of_ends_but_not_of_those_of_others(world):

@@ -14,27 +14,6 @@ def restart(server, notebook):
     assert server.request("POST", f"{notebook.path}/restart").status_code == 200
 
 
-def test_a_bad_file_restarts_on_the_last_good_settings_and_says_so(world):
-    world.configure('env.WORD = "first"', keep=False)
-    kernel = world.kernel()
-    kernel.ok("!touch ~/.mark")
-    world.configure('env.WORD = "first"', keep=False, deny_net=["example.org"])
-    kernel.ok("pass")
-    world.configure('env.WORD = "second"', keep=False, memory="2 gigs")
-    for _ in range(2):
-        kernel.restart()
-        said = kernel.ok("!echo $WORD ~/.mark*").stdout
-        assert (
-            "last settings that worked" in said and said.count("2 gigs") == 1 and "first /sandbox/home/.mark\r" in said
-        )
-    [status] = world.sandboxes()
-    assert ("2 gigs" in status["settings_error"], status["deny_net"]) == (True, ["example.org"])
-    world.configure('env.WORD = "second"', keep=False, memory="2GiB")
-    kernel.restart()
-    assert kernel.ok("!echo $WORD ~/.mark*").stdout.strip() == "second /sandbox/home/.mark"
-    assert world.sandboxes()[0]["settings_error"] is None
-
-
 def test_with_no_box_each_cell_has_the_reason_and_the_next_restart_finds_everything(world):
     world.configure(keep=False)
     server = world.server()

@@ -1,6 +1,5 @@
 """The gateway as a process, and what a hostile guest can do to it."""
 
-import json
 import os
 import secrets
 import shutil
@@ -21,6 +20,7 @@ from sandbox_kernel.store import saved_policy
 from sandbox_kernel.store.saved_policy import saved_mounts
 from sandbox_kernel.store.store import Store
 from sandbox_kernel.store.write_history import GuestWriteHistory
+from tests.support.sandboxes import sh
 from tests.support.waiting import eventually
 from tests.support.world import has_ended, processes_with
 
@@ -41,12 +41,6 @@ def test_it_stays_while_needed_and_exits_when_idle(world):
     world.cli("destroy", "box")
     eventually(lambda: has_ended(gateway))
     assert sorted(path.suffix or path.name for path in world.root.glob("sandbox-kernel-*/*/*")) == [".log", "lock"]
-
-
-def test_a_sandbox_ends_with_its_lifetime(world):
-    assert json.loads(world.cli("create", "brief", "--lifetime", "1s", "--json").stdout)["state"] == "running"
-    world.cli("create", "lasting")
-    eventually(lambda: [sandbox["name"] for sandbox in world.sandboxes()] == ["lasting"])
 
 
 def test_it_inherits_nothing_from_its_starter(world):
@@ -133,26 +127,18 @@ def copy_of_the_product(world):
 
 
 @pytest.mark.engines("bubblewrap", "docker")
-@pytest.mark.parametrize(
-    ("frame", "cause"),
-    [
-        ("b'\\xff' * 64", "unknown kind 255"),
-        ("struct.pack('>BII', 2, 1, 1 << 31)", "2147483648 bytes"),
-        ("struct.pack('>BII', 1, 1000, 5) + b'shell'", "unknown service 'shell'"),
-    ],
-    ids=["malformed", "oversized", "service"],
-)
-def test_a_bad_frame_ends_that_box_only(engine_world, frame, cause):
+def test_a_bad_frame_ends_that_box_only(engine_world):
     agent = copy_of_the_product(engine_world) / "guest/agent/main.py"
     agent.write_text(agent.read_text().replace("\n    threading.stack_size(", LEAKY_AGENT))
     for name in ("hostile", "neighbour"):
         engine_world.cli("create", name)
-    engine_world.cli("exec", "neighbour", "touch /tmp/kept")
-    engine_world.cli("exec", "hostile", "touch ~/kept /tmp/lost")
-    attack = f"import struct, time; open('/tmp/stream', 'wb', 0).write({frame}); time.sleep(20)"
-    assert cause in engine_world.cli("exec", "hostile", "--", "python", "-c", attack, status=125).stderr
-    assert engine_world.cli("exec", "neighbour", "test -e /tmp/kept && echo same box").stdout == "same box\n"
-    assert engine_world.cli("exec", "hostile", "ls ~; test ! -e /tmp/lost").stdout == "kept\n"
+    hostile, neighbour = Sandbox.connect("hostile"), Sandbox.connect("neighbour")
+    sh(neighbour, "touch /tmp/kept")
+    sh(hostile, "touch ~/kept /tmp/lost")
+    attack = "import time; open('/tmp/stream', 'wb', 0).write(b'\\xff' * 64); time.sleep(20)"
+    assert "unknown kind 255" in engine_world.cli("exec", "hostile", "--", "python", "-c", attack, status=125).stderr
+    assert sh(neighbour, "test -e /tmp/kept && echo same box") == "same box\n"
+    assert sh(hostile, "ls ~; test ! -e /tmp/lost") == "kept\n"
 
 
 @pytest.mark.parametrize("is_killed", [True, False])

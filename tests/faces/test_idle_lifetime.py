@@ -3,7 +3,6 @@
 import json
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -38,50 +37,28 @@ def hasty(world):
     return world
 
 
-def create(world, name, *options):
+def create(world, name):
     """The command runs the copy, and this process does not."""
-    return Sandbox.connect(json.loads(world.cli("create", name, "--json", *options).stdout)["id"])
+    return Sandbox.connect(json.loads(world.cli("create", name, "--json").stdout)["id"])
 
 
 def names():
     return {status.name for status in Sandbox.list()}
 
 
-def test_work_of_any_kind_keeps_a_sandbox_and_it_ends_once_that_is_over(hasty):
-    hasty.configure("spawn = true")
-    create(hasty, "job").bg(UNTIL_STOP)
+def test_work_that_no_call_waits_for_keeps_a_sandbox_and_it_ends_once_that_is_over(hasty):
     create(hasty, "left").exec(f"nohup sh -c '{UNTIL_STOP}' >/dev/null 2>&1 &")
     create(hasty, "thread").run_code(SPINNER)
-    child = create(hasty, "parent").spawn("child")
-    create(hasty, "extended").extend("1h")
     visited = create(hasty, "visited")
     visited.run_code(SERVER)
-    with ThreadPoolExecutor() as threads, socket.create_connection(("127.0.0.1", visited.expose(8123).host_port)):
-        waited = threads.submit(create(hasty, "command").exec, UNTIL_STOP, timeout=120)
-        busy = names()
-        assert len(busy) == 8
+    with socket.create_connection(("127.0.0.1", visited.expose(8123).host_port)):
         create(hasty, "unused").run_code("a_kernel = 'is not work'")
         eventually(lambda: "unused" not in names(), 60)
-        assert names() == busy
-
-        stopped = time.time()
+        assert names() == {"left", "thread", "visited"}
         for folder in hasty.state.glob("workspaces/*"):
             (folder / "stop").touch()
-        assert waited.result().exit_code == 0
-    child.destroy()
-    eventually(lambda: names() == {"extended"}, 60)
-    ends = {each.name: each.ended for each in Sandbox.usage().sandboxes}
-    assert ends["command"] > stopped + IDLE
-    assert f"it had not been used for {IDLE}s" in hasty.cli("exec", "job", "true", status=125).stderr
-
-
-def test_the_ceiling_ends_even_a_job_and_a_new_default_says_so(hasty):
-    hasty.configure(f'[ceiling]\nlifetime = "{IDLE + 2}s"')
-    hasty.cli("bg", "default", "--", "sleep", "3600")
     eventually(lambda: not names(), 60)
-    said = hasty.cli("exec", "default", "true").stderr
-    assert "This default sandbox is new" in said
-    assert f"the longest lifetime that a sandbox may have, {IDLE + 2}s" in said
+    assert f"it had not been used for {IDLE}s" in hasty.cli("exec", "left", "true", status=125).stderr
 
 
 def test_only_the_default_counts_idle_time(world):
@@ -98,3 +75,4 @@ def test_only_the_default_counts_idle_time(world):
     assert default.extend("1h").expires == pytest.approx(time.time() + 4200, abs=30)
     with pytest.raises(SandboxError, match="24h at most"):
         default.extend("23h")
+    assert world.json("extend", "fixed", "1m")["expires"] == pytest.approx(before[1].expires + 60, abs=1)

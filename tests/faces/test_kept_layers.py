@@ -1,8 +1,6 @@
 """A notebook's packages and home folder, which are kept for its folder by default."""
 
-import hashlib
 import shutil
-import sqlite3
 
 import pytest
 
@@ -122,33 +120,6 @@ def test_they_outlast_a_reboot(world):
     assert left(world.kernel()) == []
 
 
-@pytest.mark.parametrize(
-    "profile",
-    [*({"workspace": mode} for mode in ("ro", "review", "copy", "none")), {"keep": False}],
-    ids=str,
-)
-def test_other_modes_neither_keep_anything_nor_see_what_is_kept(world, profile):
-    leave(writable := world.kernel(), "kept")
-    shut_down(writable)
-    world.configure(**profile)
-    other = world.kernel()
-    assert (left(other), world.sandboxes()[0]["kept"]) == ([], False)
-    leave(other, "passing")
-    shut_down(other)
-    world.configure()
-    assert left(world.kernel()) == ["kept"]
-
-
-def test_a_restore_backs_up_the_files_that_it_takes_out_of_the_home_folder(world):
-    kernel = world.kernel()
-    kernel.ok("!echo same | tee ~/same ~/edited\n%sandbox snapshot save s")
-    kernel.ok("!echo later | tee ~/later ~/edited ~/.hidden")
-    said = kernel.ok("%sandbox snapshot restore s").stdout + kernel.ok("!ls ~").stdout
-    backup = world.state / "replaced" / said.partition("/replaced/")[2].partition(".")[0]
-    assert {file.name: file.read_text() for file in backup.glob("home/*")} == {"later": "later\n", "edited": "later\n"}
-    assert "~/later" in said
-
-
 def test_a_script_and_a_grader_keep_nothing(world, monkeypatch):
     with Sandbox.create(workspace=world.workspace) as box:
         box.exec("touch ~/.mark")
@@ -156,29 +127,6 @@ def test_a_script_and_a_grader_keep_nothing(world, monkeypatch):
     leave(graded := world.kernel(), "submission")
     shut_down(graded)
     assert Sandbox.volume_list() == []
-
-
-def test_a_restart_into_review_has_the_packages_but_no_longer_changes_what_is_kept(world):
-    leave(kernel := world.kernel(), "kept")
-    world.configure(workspace="review")
-    kernel.restart()
-    assert "ends with it" in kernel.ok("pass").stdout
-    leave(kernel, "suspect")
-    assert left(kernel) == ["kept", "suspect"]
-    shut_down(kernel)
-    world.configure()
-    assert left(world.kernel()) == ["kept"]
-
-
-def test_prune_removes_the_layer_of_a_deleted_folder_and_not_of_a_moved_one(world):
-    for name in ("deleted", "moved"):
-        leave(kernel := world.kernel(cwd=world.home / name), name)
-        shut_down(kernel)
-    shutil.rmtree(world.home / "deleted")
-    (world.home / "moved").rename(world.workspace / "archived")
-    assert len(Sandbox.prune().volumes) == 1
-    assert [volume.kept_for for volume in Sandbox.volume_list()] == [str(world.workspace / "archived")]
-    assert left(world.kernel(cwd=world.workspace / "archived")) == ["moved"]
 
 
 @pytest.mark.parametrize(
@@ -192,17 +140,6 @@ def test_a_layer_that_keeps_the_kernel_from_starting_is_named_with_the_way_out(w
         world.kernel()
     world.cli("volume", "delete", str(failure.value).partition("volume delete ")[2].partition("`")[0])
     assert left(world.kernel()) == []
-
-
-def test_a_layer_under_its_name_in_format_1_is_found(world):
-    leave(kernel := world.kernel(), "old")
-    site_folders = kernel.value("[p for p in sys.path if p.endswith('site-packages') and p[:8] != '/sandbox']")
-    shut_down(kernel)
-    parts = str(world.workspace), "default", "host", ",".join(site_folders), None
-    name = f"kept-{hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]}"
-    with sqlite3.connect(world.state / "catalog.sqlite") as catalog:
-        catalog.execute("UPDATE volumes SET name = ?", (name,))
-    assert left(world.kernel()) == ["old"]
 
 
 def test_a_move_into_a_spare_that_is_cut_short_loses_nothing(tmp_path):

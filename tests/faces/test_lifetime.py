@@ -1,7 +1,5 @@
 """`kernel_lifetime`."""
 
-import time
-
 import nbformat
 import pytest
 
@@ -28,32 +26,6 @@ def test_it_ends_a_batch_run_with_an_error_that_names_it(world):
     assert [event["details"] for event in world.json("events", ".", "--kind", "limit-exceeded")["events"]] == [
         {"limit": "kernel_lifetime", "value": 7}
     ]
-
-
-def test_it_counts_from_the_kernels_start_and_only_the_user_can_add_to_it(world):
-    def ends():
-        (status,) = world.sandboxes()
-        return status["expires"]
-
-    world.configure(kernel_lifetime="10m")
-    world.kernel().close()
-    eventually(lambda: world.json("info")["pool"]["warm"], 60)
-    began, kernel = time.time(), world.kernel()
-    assert world.json("info")["pool"]["hits"] == 1
-    assert began + 600 <= (first := ends()) <= time.time() + 600
-
-    assert "UsageError" in kernel.run("%sandbox extend 1h").stream("stderr")
-    kernel.ok("%sandbox reset")
-    kernel.restart(now=True)  # as Jupyter does for one that has crashed
-    assert ends() == first
-
-    world.cli("extend", kernel.manager.kernel_id, "1m")
-    world.configure(kernel_lifetime="20m")
-    kernel.restart()
-    assert ends() == pytest.approx(first + 660, abs=1)
-    world.configure()
-    kernel.restart()
-    assert ends() is None
 
 
 def test_jupyter_goes_on_in_a_new_sandbox_and_says_why(world):

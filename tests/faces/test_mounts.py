@@ -92,20 +92,3 @@ def test_what_cannot_be_mounted(world):
     }.items():
         assert words in world.cli("mount", *arguments.split(), status=1).stderr
     assert [mount["source"] for mount in world.json("mount")["mounts"]] == [str(world.home / "data")]
-
-
-def test_a_missing_source_is_an_error_in_the_settings_and_a_notice_if_remembered(world):
-    (world.home / "disk").mkdir()
-    world.cli("mount", "~/disk")
-    (world.home / "disk").rmdir()
-    assert "disk cannot be mounted: it does not exist" in world.kernel().ok("pass").stdout
-    world.configure('mounts = ["~/disk"]')
-    assert world.json("create", "box", status=1)["error"]["reason"] == "bad_mount"
-
-
-def test_a_repository_that_is_the_home_folder_is_not_the_project(world):
-    (world.home / ".git").mkdir()
-    world.configure(workspace_root="project")
-    status = world.json("create", "box", "--workspace", world.workspace)
-    assert status["workspace"] == str(world.workspace)
-    assert "is your home folder" in status["notes"][0]

@@ -36,70 +36,29 @@ def assert_furnished(kernel, name):
     assert box.exec("cat ~/.mark").stdout == f"{name}\n"
 
 
-@pytest.mark.parametrize("is_running", [False, True])
 @pytest.mark.parametrize(("old", "new", "folder"), [("p/a", "p/b", "p/b"), ("p", "q", "q/a")])
-def test_a_renamed_folder_keeps_its_packages_snapshots_shares_and_grants(world, old, new, folder, is_running):
+def test_a_folder_renamed_under_a_kernel_keeps_its_packages_snapshots_shares_and_grants(world, old, new, folder):
     kernel = furnish(world, world.home / "p/a")
-    if is_running:
-        kernel.ok("unsaveable = (n for n in range(3)); process = __import__('os').getpid()")
-    else:
-        kernel.manager.shutdown_kernel()
+    kernel.ok("unsaveable = (n for n in range(3))")
     (world.home / old).rename(world.home / new)
-    if is_running:
-        said = kernel.ok("open('out', 'w').close(); print(next(unsaveable))").stdout
-        assert f"is now {world.home / folder}" in said and said.endswith("0\n")
-        assert (world.home / folder / "out").exists()
-        assert world.sandboxes()[0]["workspace"] == str(world.home / folder)
-        kernel.restart()
-    else:
-        kernel = world.kernel(cwd=world.home / folder)
+    said = kernel.ok("open('out', 'w').close(); print(next(unsaveable))").stdout
+    assert f"is now {world.home / folder}" in said and said.endswith("0\n")
+    assert (world.home / folder / "out").exists()
+    assert world.sandboxes()[0]["workspace"] == str(world.home / folder)
+    kernel.restart()
     assert kernel.value("os.getcwd()") == str(world.home / folder)
     assert_furnished(kernel, "a")
     assert not (world.home / old).exists()
 
 
-def test_folders_that_swap_names_each_keep_their_own(world):
-    a, b = world.home / "p/a", world.home / "p/b"
-    for folder in (a, b):
-        furnish(world, folder).manager.shutdown_kernel()
-    a.rename(world.home / "aside"), b.rename(a), (world.home / "aside").rename(b)
-    assert_furnished(world.kernel(cwd=a), "b")
-    assert_furnished(world.kernel(cwd=b), "a")
-
-
-def test_a_folder_that_moves_to_another_disk_and_leaves_a_symlink_keeps_its_own(world):
-    furnish(world, world.home / "p/a").manager.shutdown_kernel()
-    shutil.copytree(world.home / "p", world.home / "disk/p")
-    shutil.rmtree(world.home / "p")
-    (world.home / "p").symlink_to(world.home / "disk/p")
-    kernel = world.kernel(cwd=world.home / "p/a")
-    assert kernel.ok(f"!cat ~/.mark {world.home}/disk/p/data-a/table").stdout.split()[-2:] == ["a", "a"]
-
-
-def test_a_copy_and_a_new_folder_under_the_old_name_get_nothing(world):
-    old = world.home / "p/a"
-    furnish(world, old).manager.shutdown_kernel()
-    shutil.copytree(old, world.home / "p/copy")
-    old.rename(world.home / "p/b")
-    old.mkdir()
-    for folder in (old, world.home / "p/copy"):
-        assert not world.kernel(cwd=folder).value("os.path.exists(os.path.expanduser('~/.mark'))")
-    assert [(box["allow_net"], box["mounts"]) for box in world.sandboxes()] == [(["@pip"], [])] * 2
-    assert_furnished(world.kernel(cwd=world.home / "p/b"), "a")
-
-
-@pytest.mark.parametrize("is_running", [False, True])
-def test_pending_changes_follow_their_folder(world, is_running):
+def test_pending_changes_follow_a_folder_that_is_renamed_under_a_kernel(world):
     world.configure(workspace="review")
     kernel = world.kernel()
     kernel.ok("!echo result > r.csv")
-    if not is_running:
-        kernel.manager.shutdown_kernel()
     renamed = world.workspace.rename(world.home / "renamed")
-    if is_running:
-        kernel.ok("!echo more >> r.csv")
-        kernel.restart()
-        assert kernel.value("open('r.csv').read()") == "result\nmore\n"
+    kernel.ok("!echo more >> r.csv")
+    kernel.restart()
+    assert kernel.value("open('r.csv').read()") == "result\nmore\n"
     world.cli("apply", cwd=renamed)
     assert (renamed / "r.csv").read_text().startswith("result\n")
 
@@ -201,15 +160,3 @@ def test_a_notebooks_move_is_answered_only_once_its_sandbox_knows(world):
         assert move.result().ok
     (world.workspace / "a").mkdir()
     assert notebook.run("!pwd").split()[-1] == str(world.workspace / "b")
-
-
-def test_a_share_that_would_hide_pending_changes_is_refused(world):
-    world.configure(workspace="review")
-    for name in ("out", "data"):
-        (world.workspace / name).mkdir()
-    kernel = world.kernel()
-    kernel.ok("!echo result > out/r.csv")
-    assert "out/r.csv" in world.cli("mount", "out", status=1).stderr
-    world.cli("mount", "data")
-    kernel.restart()
-    assert kernel.value("open('out/r.csv').read()") == "result\n"

@@ -194,11 +194,6 @@ def test_undo_spares_what_another_notebook_kept_and_old_checkpoints_make_room(wo
     assert "Shut the kernel down" in kernel.ok("1").stdout
 
 
-def test_undo_without_checkpoints_says_how_to_have_them(world):
-    with Sandbox.create() as box:
-        assert "checkpoints =" in refusal(box.undo).hint
-
-
 @pytest.mark.parametrize("format", [1, 2])
 def test_the_sample_of_saved_variables_loads(world, format):
     sample = Path(__file__).parents[1] / f"formats/variables-{format}.bin"

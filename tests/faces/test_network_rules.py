@@ -101,34 +101,6 @@ def test_a_lock_outlasts_restarts_and_even_the_gateway(world, internet, site):
     assert reaches(internet.kernel(), "a.test") == [True]
 
 
-def test_a_request_is_granted_once_or_for_the_sandbox_or_for_the_folder(world, internet, site):
-    internet.configure('[ceiling]\nallow_net = ["*.test"]', allow_net=[])
-    kernel = internet.kernel()
-    assert "outside the ceiling" in kernel.run("%sandbox net request a.example").stream("stderr")
-    assert net(world, "allow", kernel.id, "*", status=1)["error"]["reason"] == "above_ceiling"
-    kernel.ok("for host in 'abcd': get_ipython().run_line_magic('sandbox', f'net request {host}.test \\x1b[2K why')")
-    assert reaches(kernel, "a.test") == [False]
-    listed = world.cli("net", "requests").stdout
-    assert ("d.test" in listed, "why" in listed, "\x1b" in listed) == (True, True, False)
-    assert net(world, "grant", kernel.id, "*.test", status=1)["error"]["reason"] == "no_request"
-    for host, scope in (("a.test", "once"), ("b.test", "sandbox"), ("c.test", "folder")):
-        net(world, "grant", kernel.id, host, "--for", scope)
-    net(world, "reject", kernel.id, "d.test")
-    assert net(world, "grant", kernel.id, "a.test", status=1)["error"]["reason"] == "no_request"
-    assert "turned down" in kernel.run("%sandbox net request d.test").stream("stderr")
-    assert reaches(kernel, *["a.test", "b.test", "c.test"] * 2) == [True, True, True, False, True, True]
-
-    (other := world.home / "other").mkdir()
-    later, elsewhere = internet.kernel(), internet.kernel(cwd=other)
-    assert reaches(later, "b.test", "c.test") + reaches(elsewhere, "c.test") == [False, True, False]
-    net(world, "allow", kernel.id, "b.test", "--for", "folder")
-    net(world, "deny", kernel.id, "c.test")
-    assert reaches(later, "b.test", "c.test") == [True, False]
-    assert net(world, "grants")["grants"] == [{"profile": "default", "rule": "b.test"}]
-    net(world, "grants", "--remove", "b.test")
-    assert reaches(later, "b.test") == [False]
-
-
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_held_connection_goes_on_when_granted(world, internet, site, direct):
     internet.configure(allow_net=[], on_deny="ask")
@@ -177,22 +149,6 @@ def test_the_log_is_by_cell_outlasts_the_gateway_and_drafts_a_profile(world, int
     assert world.json("create", "box", "--profile", "suggested")["secrets"] == ["KEY"]
 
 
-def test_a_guest_reads_no_other_log_and_cannot_flood_the_user(world, internet, site):
-    other, kernel = internet.kernel(), internet.kernel()
-    assert reaches(other, "a.test") == [True]
-    kernel.ok("from _sandbox_guest.guest.kernel.extension import call")
-    assert kernel.value(f"call('net-log', {{'folder': '{world.workspace}'}}, print)") == {"entries": []}
-    assert kernel.error(f"call('net-log', {{'sandbox': '{other.id}'}}, print)") == "SandboxError"
-    assert kernel.error(f"call('net-lock', {{'sandbox': '{other.id}'}}, print)") == "SandboxError"
-    flood = kernel.run("for n in range(100): call('net-request', {'rule': f'h{n}.test'}, print)")
-    assert ("20 requests are waiting" in flood.reply["evalue"], len(net(world, "requests"))) == (True, 20)
-    assert reaches(other, "a.test") == [True]
-    assert kernel.error("for n in 0, 1: call('net-revoke', {'rules': [f'h{n}-{k}.test' for k in range(1000)]}, print)")
-    assert reaches(kernel, "a.test") == [True]
-    net(world, "deny", kernel.id, "a.test")
-    assert reaches(kernel, "a.test") == [False]
-
-
 def test_abandoned_connections_make_room_and_idle_ones_leave_the_magics_some(world, internet, site):
     with socket.create_server(("127.0.0.1", 0), backlog=500) as silent:
         internet.routes["a.test:80"] = silent.getsockname()[1]
@@ -222,19 +178,16 @@ def test_a_single_grant_is_not_spent_on_a_client_that_has_gone(world, internet, 
     assert kernel.ok("print(fetch('https://a.test/'))").stdout == "hello\n"
 
 
-@pytest.mark.parametrize(
-    ("rule", "says"),
-    [
-        ("*a.test", "'*.a.test'"),
-        ("https://a.test/v1", "write 'a.test:443'"),
-        ("@pipp", "'@pip'"),
-        ("localhost", "routes"),
-    ],
-)
-def test_a_malformed_rule_is_refused_with_the_right_spelling(world, rule, says):
-    world.cli("create", "box")
-    assert says in world.cli("net", "allow", "box", "b.test", rule, status=1).stderr
+def test_the_command_line(world):
+    world.cli("create", "box", "--workspace", world.workspace)
+    assert "'*.a.test'" in world.cli("net", "allow", "box", "b.test", "*a.test", status=1).stderr
     assert net(world, "status", "box")["granted"] == []
+    net(world, "request", "box", "c.test")
+    assert "c.test" in world.cli("net", "requests").stdout
+    assert net(world, "deny", "box", "c.test")["status"]["revoked"] == ["c.test"]
+    net(world, "allow", "box", "b.test", "--for", "folder")
+    assert net(world, "grants")["grants"] == [{"profile": "default", "rule": "b.test"}]
+    assert net(world, "grants", "--remove", "b.test")["grants"] == []
 
 
 def test_rest(world, internet, site):

@@ -41,53 +41,19 @@ def test_egress_is_cut_off_in_the_middle_of_a_download(world, internet):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "line"), [("cpu", 'cpu = "1500ms"'), ("memory_hours", "memory_hours = 0.0002")])
-def test_a_used_up_quota_stops_a_box_and_holds_for_the_next_gateway(world, name, line):
-    world.configure(f"[quota]\n{line}")
+def test_used_up_cpu_time_stops_a_box_and_holds_for_the_next_gateway(world):
+    world.configure('[quota]\ncpu = "1500ms"')
     with Sandbox.create() as box:
         assert box.exec("echo fine").stdout == "fine\n"
-        with pytest.raises(SandboxError, match=f"stopped because the {name} quota is used up"):
-            box.exec("python -c 'hog = b\"x\" * (400 << 20)\nwhile True: pass'", timeout=60)
+        with pytest.raises(SandboxError, match="stopped because the cpu quota is used up"):
+            box.exec("python -c 'while True: pass'", timeout=60)
         with pytest.raises(SandboxError, match="cannot start"):
             box.exec("true")
         assert [warning.reason for warning in box.health().warnings] == ["sandbox_lost", "quota_exceeded"]
-        assert box.events(kind="limit-exceeded")[0].details["quota"] == name
+        assert box.events(kind="limit-exceeded")[0].details["quota"] == "cpu"
     world.cli("gateway", "stop")
-    refused(name)
+    refused("cpu")
     assert world.leftovers() == []
     world.configure()
     with Sandbox.create() as box:
-        assert box.exec("true").exit_code == 0
-
-
-@pytest.mark.slow
-def test_storage_stops_the_writer_and_counts_what_ended_sandboxes_left(world):
-    world.configure('[quota]\nstorage = "20MiB"')
-    with Sandbox.create("keeper") as keeper:
-        keeper.exec("head -c 19M /dev/zero > kept")
-    with Sandbox.create("keeper") as keeper, Sandbox.create() as writer:
-        assert [warning.reason for warning in keeper.health().warnings] == ["near_quota"]
-        with pytest.raises(SandboxError, match="the storage quota is used up"):
-            writer.exec("head -c 10M /dev/zero > ~/more; sleep 60", timeout=None)
-        assert keeper.stats().state == "running"
-        refused("storage")
-        writer.exec("rm ~/more")
-        keeper.exec("rm kept")
-        eventually(lambda: Sandbox.usage().quotas[0].used < MIB)
-        with Sandbox.create() as another:
-            assert another.health().warnings == []
-
-
-@pytest.mark.slow
-def test_a_damaged_record_refuses_boxes_only_under_a_quota(world):
-    world.state.mkdir(parents=True)
-    (world.state / "history.sqlite").write_text("damaged" * 100)
-    with Sandbox.create() as box:
-        assert "doctor --fix" in eventually(lambda: box.health().warnings)[0].hint
-        assert box.exec("true").exit_code == 0
-        world.configure('[quota]\ncpu = "1h"')
-        with pytest.raises(SandboxError, match="cannot be used"):
-            Sandbox.create()
-        assert "quotas cannot be checked" in eventually(lambda: box.health().warnings[:-1])[0].message
-        (world.state / "history.sqlite").unlink()
         assert box.exec("true").exit_code == 0

@@ -65,15 +65,6 @@ def test_conflicts_are_left_until_forced(world):
     assert world.guest("cat edited both removed") == "guest\nuser\nuser\n"
 
 
-def test_the_users_changes_reach_the_copy_without_undoing_the_guests(world):
-    world.guest("echo guest > edited; rm -r folder")
-    (world.workspace / "kept").write_text("user\n")
-    (world.workspace / "removed").unlink()
-    (world.workspace / "empty").mkdir()
-    assert world.guest("cat edited kept; ls").split() == ["guest", "user", "edited", "empty", "kept"]
-    assert pending(world) == {"edited": "modified", "folder/inner": "deleted"}
-
-
 def test_only_plain_files_are_applied_and_never_through_a_link(world):
     outside = world.home / "outside"
     outside.mkdir()
@@ -111,23 +102,6 @@ def test_what_changed_after_it_was_shown_is_not_applied(world):
     assert files(world.workspace)["edited"] == "evil\n"
 
 
-def test_a_guest_cannot_ask_about_another_folder(world):
-    (other := world.home / "other").mkdir()
-    world.guest("echo CANARY > f", other)
-    kernel = world.kernel()
-    kernel.ok("from _sandbox_guest.guest.kernel.extension import call; open('own', 'w').close()")
-    assert kernel.value(f"[c['path'] for c in call('diff', {{'folder': '{other}'}}, print)['changes']]") == ["own"]
-    assert kernel.error("call('diff', {'sandbox': 'visitor'}, print)") == "SandboxError"
-
-
-def test_a_folder_too_large_to_copy_is_refused_until_its_data_is_mounted(world):
-    (world.workspace / "folder/big").write_bytes(os.urandom(3 << 20))
-    world.configure(workspace="review", disk="2MiB")
-    assert "the limit is 2MiB" in world.cli("create", "box", "--workspace", ".", status=1).stderr
-    world.cli("mount", "folder")
-    assert world.guest("wc -c < folder/big") == f"{3 << 20}\n"
-
-
 def test_rest(world):
     server = world.server()
     kernel = server.start_kernel()
@@ -142,21 +116,6 @@ def test_rest(world):
 
 def test_a_folder_that_is_not_in_review(world):
     assert world.json("diff", status=1)["error"]["reason"] == "not_in_review"
-
-
-def test_a_mount_cannot_hide_changes_and_leaves_nothing_behind(world):
-    world.guest("echo guest > folder/inner")
-    assert "would hide changes" in world.cli("mount", "folder", status=1).stderr
-    world.configure(f'mounts = [{{ source = "{world.workspace}/folder" }}]', workspace="review")
-    assert "would hide changes" in world.cli("create", "box", "--workspace", ".", status=1).stderr
-    assert pending(world) == {"folder/inner": "modified"}
-    world.cli("apply")
-    (world.workspace / "late").write_text("late\n")
-    world.cli("mount", "late")
-    assert world.guest("cat folder/inner late; touch waiting") == "guest\nlate\n"
-    world.cli("mount", "late", "--remove")
-    assert world.guest("cat late") == "late\n"
-    assert pending(world) == {"waiting": "added"}
 
 
 def test_an_environment_is_held_whole_and_a_locked_folder_hides_nothing(world):

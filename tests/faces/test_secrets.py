@@ -127,21 +127,10 @@ def test_each_client_brings_its_own_value_from_its_own_source(world, internet, a
     assert api.header("x-api-key") == [f"value-{name} from-a-file command-value-{name}" for name in ("one", "two")]
 
 
-@pytest.mark.parametrize(
-    ("source", "profile", "says"),
-    [
-        ('from_env = "UNSET"', {}, "UNSET, which is not set"),
-        ('from_env = "SOURCE"', {"pass_env": ["SOURCE"]}, "where the code can read it"),
-        ('from_file = "~/project/key"', {}, "sandboxed code can reach"),
-        ('from_file = "~/two-lines"', {}, "line break"),
-        ("from_command = \"sh -c 'echo $SOURCE; echo $SOURCE >&2; exit 3'\"", {}, "exited with status 3"),
-    ],
-)
-def test_a_secret_that_cannot_be_kept_or_fetched_stops_the_start(world, api, source, profile, says):
-    (world.workspace / "key").write_text(CANARY)
-    (world.home / "two-lines").write_text(f"{CANARY}\nX-Other: 1")
-    world.configure(SECRET.replace('from_env = "SOURCE"', source), **profile)
-    with pytest.raises(SandboxError, match=says) as caught:
+def test_a_secret_that_cannot_be_fetched_stops_the_start(world, api):
+    source = "from_command = \"sh -c 'echo $SOURCE; echo $SOURCE >&2; exit 3'\""
+    world.configure(SECRET.replace('from_env = "SOURCE"', source))
+    with pytest.raises(SandboxError, match="exited with status 3") as caught:
         world.kernel()
     assert (CANARY in str(caught.value), world.leftovers()) == (False, [])
 

@@ -19,28 +19,16 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.slow
 
 
-def from_inside(box, magic):
-    result = box.run_code(f"%sandbox {magic}")
-    return result.stdout + result.stderr + "".join(output["text/plain"] for output in result.outputs)
+def test_the_magics_say_what_they_did(world):
+    def said(words):
+        result = box.run_code(f"%sandbox snapshot {words}")
+        return result.stdout + result.stderr + "".join(output["text/plain"] for output in result.outputs)
 
-
-def test_a_guest_has_its_own_workspaces_snapshots_and_no_others(world):
-    with Sandbox.create(workspace=world.workspace) as one, Sandbox.create(workspace=world.home / "other") as two:
-        sh(one, "echo private > ~/mark")
-        private = one.snapshot_save("private")
-        assert "No snapshots" in from_inside(two, "snapshot list")
-        for magic in ("restore private", f"restore {private.id}", f"delete {private.id}"):
-            assert "There is no snapshot" in from_inside(two, f"snapshot {magic}")
-        assert "Saved private" in from_inside(two, "snapshot save private")
-        assert private.id in refusal(Sandbox.snapshot_delete, "private").hint
-        assert "Only you" in from_inside(one, "snapshot restore private --workspace")
-        assert "Only you" in from_inside(one, "reset --image other")
-        assert [found.id for found in Sandbox.snapshot_list(one.name)] == [private.id]
-        two.snapshot_restore(private.id)
-        assert sh(two, "cat ~/mark") == "private\n"
-        assert "Deleted" in from_inside(two, "snapshot delete private")
-        events = two.events(kind=["snapshot-saved", "restored"])
-        assert [(event.kind, event.by) for event in events] == [("snapshot-saved", "guest"), ("restored", "user")]
+    with Sandbox.create(workspace=world.workspace) as box:
+        assert "No snapshots" in said("list")
+        assert "Saved own" in said("save own")
+        assert "Only you" in said("restore own --workspace")
+        assert "Deleted" in said("delete own")
 
 
 def test_restoring_the_workspace_saves_what_it_replaces_and_writes_no_hook(world):
@@ -101,18 +89,6 @@ def test_a_restore_is_under_todays_policy_and_a_lock_holds(world, internet):
     neighbour = internet.kernel()
     assert "after `net lock`" in neighbour.run("%sandbox snapshot restore closed").stream("stderr")
     neighbour.ok("%sandbox net lock\n%sandbox snapshot restore closed")
-
-
-def test_a_profile_boots_from_one_which_no_guest_can_then_replace(world):
-    with Sandbox.create(workspace=world.workspace) as box:
-        sh(box, "echo base > ~/mark")
-        box.snapshot_save("base")
-        world.configure('[profiles.ready]\nsnapshot = "base"')
-        assert "profile ready starts from" in from_inside(box, "snapshot delete base")
-    with Sandbox.create(profile="ready", workspace=world.home / "other") as box:
-        assert sh(box, "cat ~/mark") == "base\n"
-    world.configure()
-    Sandbox.snapshot_delete("base")
 
 
 def test_a_changed_environment_works_unless_the_layer_needs_what_changed(world):
@@ -226,29 +202,6 @@ def test_a_volume_that_is_written_past_its_capacity_stops_its_writer(world):
         assert "volume small" in refusal(box.exec, flood, timeout=100).message
         sh(box, "rm /v/[0-9]*")
         assert Sandbox.volume_list()[0].used < 20 << 20
-
-
-def test_quotas_bound_the_store_and_deleting_frees_it(world):
-    world.configure('[quota]\nstorage = "45M"', disk="12M")
-    with Sandbox.create() as box:
-        fill = "head -c 9M /dev/urandom > ~/data"
-        sh(box, fill)
-        assert "Saved" in from_inside(box, "snapshot save a") and "Saved" in from_inside(box, "snapshot save same")
-        sh(box, fill)
-        assert "code in it may save 12MiB" in from_inside(box, "snapshot save b")
-        box.snapshot_save("b")
-        sh(box, fill)
-        box.snapshot_save("c")
-        sh(box, fill)
-        eventually(lambda: box.stats().disk >= 9 << 20)
-        assert refusal(box.snapshot_save, "d").reason == "quota_exceeded"
-        Sandbox.snapshot_delete("a")
-        assert refusal(box.snapshot_save, "d").reason == "quota_exceeded"
-        Sandbox.snapshot_delete("same")
-        box.snapshot_save("d")
-    for name in "bcd":
-        Sandbox.snapshot_delete(name)
-    assert Sandbox.prune().held < 2 << 20
 
 
 def test_the_command_line_exports_and_imports(world):

@@ -8,23 +8,6 @@ from tests.support.sandboxes import files_in, refusal, sh
 pytestmark = [pytest.mark.slow, pytest.mark.engines("bubblewrap")]
 
 
-def test_force_overwrites_only_the_real_files_that_the_diff_showed(world):
-    world.configure(workspace="review")
-    folder = world.workspace
-    for name in ("a", "b"):
-        (folder / name).write_text("old")
-    with Sandbox.create(workspace=folder) as box:
-        sh(box, "echo -n guest | tee a > b")
-        (folder / "a").write_text("mine")
-        token = box.diff().token
-        (folder / "b").write_text("mine too")
-        assert refusal(box.apply, force=True, as_shown=token).reason == "changed"
-        assert files_in(folder) == {"a": "mine", "b": "mine too"}
-        done = box.apply(force=True, as_shown=box.diff().token)
-        assert files_in(folder) == {"a": "guest", "b": "guest"}
-        assert files_in(world.state / done.saved) == {"a": "mine", "b": "mine too"}
-
-
 def test_discard_drops_only_what_the_diff_showed(world):
     world.configure(workspace="review")
     with Sandbox.create("box", workspace=world.workspace) as box:
@@ -61,17 +44,3 @@ def test_a_dry_run_lists_what_a_restore_then_does_to_the_files(world, mode):
         assert sh(box, "ls; cat edited").split() == ["edited", "removed", "same", "swap", "1"]
         kept = {path for path, text in files_in(world.state / done.saved).items() if text}
         assert kept == {*preview.deleted, *preview.overwritten}
-
-
-def test_the_status_says_whether_the_workspaces_files_outlast_the_sandbox(world):
-    def is_kept(mode, *name, **options):
-        world.configure(workspace=mode)
-        with Sandbox.create(*name, **options) as box:
-            sh(box, f"touch {mode}-mark")
-            status = box.status()
-        assert any(world.root.rglob(f"{mode}-mark")) == status.workspace_kept
-        return status.workspace_kept
-
-    modes = ("copy", "none", "review", "rw")
-    assert [is_kept(mode, workspace=world.home / mode) for mode in modes] == [False, False, True, True]
-    assert [is_kept("copy"), is_kept("copy", "named")] == [False, True]

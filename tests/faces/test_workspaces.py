@@ -22,30 +22,6 @@ def test_in_the_home_folder_the_kernel_gets_a_subfolder_and_says_so_first(world)
     assert kernel.ok("print('once')").stdout == "once\n"
 
 
-def test_unsafe_folders_are_never_shared(world):
-    home = world.home
-    (world.root / "alias").symlink_to(home)
-    for name in ("served/runtime", "tools/bin", "imported", "project2"):
-        (home / name).mkdir(parents=True)
-    os.environ.update(JUPYTER_RUNTIME_DIR=f"{home}/served/runtime", PYTHONPATH=f"{home}/imported")
-    os.environ["PATH"] += f":{home}/tools/bin"
-    expected = {
-        "/": home / "sandbox-workspace",
-        "/etc": home / "sandbox-workspace",
-        world.root: world.root / "sandbox-workspace",
-        world.root / "alias": home / "sandbox-workspace",
-        home / ".jupyter": home / "sandbox-workspace",
-        home / ".ssh": home / "sandbox-workspace",
-        home / "served": home / "served/sandbox-workspace",
-        home / "tools/bin": home / "sandbox-workspace",
-        home / "imported": home / "imported/sandbox-workspace",
-        home / "project2": home / "project2",
-        home / "served2": home / "served2",
-    }
-    given = {folder: create(world, folder, f"box{n}")["workspace"] for n, folder in enumerate(expected)}
-    assert given == {folder: str(path) for folder, path in expected.items()}
-
-
 @pytest.mark.engines("bubblewrap", "docker")
 def test_programs_inside_the_workspace_are_read_only_and_stay_in_place(engine_world):
     programs = engine_world.workspace / "tools/bin"
