@@ -9,7 +9,8 @@ import selectors
 import time
 from unittest import mock
 
-_real_time = time.time
+_WALL_CLOCK_LEAD = 600
+"""Seconds by which `time.time` starts ahead, so that no file that a test writes is ever from the future."""
 
 
 class Deadlock(Exception):
@@ -41,14 +42,15 @@ class VirtualClockLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         self._jumps = _JumpingSelector()
         self._start = time.monotonic()
+        self._wall_start = time.time() + _WALL_CLOCK_LEAD
         super().__init__(self._jumps)
 
     def time(self):
         return self._start + self._jumps.elapsed
 
     def run(self, work):
-        """Run a coroutine. Meanwhile `time.monotonic` is this loop's clock, and `time.time` makes the same jumps."""
-        with mock.patch.multiple(time, monotonic=self.time, time=lambda: _real_time() + self._jumps.elapsed):
+        """Run a coroutine. Meanwhile `time.monotonic` is this loop's clock, and `time.time` moves only with it."""
+        with mock.patch.multiple(time, monotonic=self.time, time=lambda: self._wall_start + self._jumps.elapsed):
             return self.run_until_complete(work)
 
     def after_turns(self, count):
