@@ -113,6 +113,16 @@ def test_a_cell_that_is_sent_while_the_server_restarts_into_a_new_sandbox_has_it
         assert socket.run("print('all there')").endswith("all there")
 
 
+def test_a_cell_that_is_sent_while_the_server_fails_to_restart_has_the_reason(world):
+    socket = world.server().start_kernel()
+    world.configure(NO_BOX)
+    Sandbox.connect(socket.id).destroy()
+    socket.until_state("restarting")
+    messages = socket.until_state("idle", socket.send("print('ran')"))
+    (error,) = [message["content"] for message in messages if message["msg_type"] == "error"]
+    assert "missing cannot be mounted" in error["evalue"]
+
+
 def test_without_a_server_the_restart_raises_and_the_next_one_works(world):
     world.configure(keep=False)
     kernel = world.kernel()
