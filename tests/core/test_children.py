@@ -6,14 +6,21 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.api.operations import OPERATIONS
-from tests.support.fake_guest import as_guest
+from tests.support.fake_gateway import failure
 
 
 async def refusal(work):
-    with pytest.raises(SandboxError) as caught:
-        await work
-    assert caught.value.hint
-    return caught.value
+    error = await failure(work)
+    assert error.hint
+    return error
+
+
+async def as_guest(rig, caller, operation, /, **request):
+    """Return the result of a call by that sandbox's code, or its error, as plain values."""
+    try:
+        return await rig.box_of(caller).call(operation, **request)
+    except SandboxError as error:
+        return error.to_json()
 
 
 async def names(rig):

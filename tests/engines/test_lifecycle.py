@@ -104,6 +104,10 @@ def test_a_restart_applies_changed_settings(engine_world):
     (sandbox,) = engine_world.sandboxes()
     assert (sandbox["limits"]["memory"]["value"], sandbox["allow_net"]) == (1 << 30, ["new.test"])
     assert kernel.value("os.path.exists(os.path.expanduser('~/kept'))")
+    engine_world.configure(memory="1")
+    kernel.restart()
+    assert "needs a unit" in kernel.ok("pass").stdout
+    assert engine_world.sandboxes()[0]["limits"]["memory"]["value"] == 1 << 30
     kernel.close()
     assert engine_world.leftovers() == []
 

@@ -120,6 +120,18 @@ def test_they_outlast_a_reboot(world):
     assert left(world.kernel()) == []
 
 
+def test_code_in_review_neither_sees_nor_changes_what_is_kept(world):
+    leave(writable := world.kernel(), "kept")
+    shut_down(writable)
+    world.configure(workspace="review")
+    suspect = world.kernel()
+    assert left(suspect) == []
+    leave(suspect, "passing")
+    shut_down(suspect)
+    world.configure()
+    assert left(world.kernel()) == ["kept"]
+
+
 def test_a_script_and_a_grader_keep_nothing(world, monkeypatch):
     with Sandbox.create(workspace=world.workspace) as box:
         box.exec("touch ~/.mark")
