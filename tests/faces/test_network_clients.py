@@ -5,6 +5,7 @@ import base64
 import glob
 import hashlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -180,7 +181,8 @@ def test_git_over_https_with_a_token(world, internet, repository):
     internet.configure(SECRET, allow_net=["open.test"])
     kernel = internet.kernel()
     assert "Authentication failed" in kernel.ok(CLONE_AND_PUSH.format("https://user:$KEY@open.test/r.git")).stdout
-    assert kernel.ok(CLONE_AND_PUSH.format("https://user:$KEY@secret.test/r.git")).stdout.startswith("private")
+    said = kernel.ok(CLONE_AND_PUSH.format("https://user:$KEY@secret.test/r.git")).stdout
+    assert re.sub(r"\[sandbox\] New while .*\n", "", said).startswith("private")  # that notice may come at any time
     assert world.run("git", "log", "--format=%s", cwd=repository).stdout.split() == ["second", "first"]
     assert CANARY not in (world.workspace / "r/.git/config").read_text()
 
