@@ -1,12 +1,14 @@
 """A notebook's cells on their way through the relay, while its kernel and its box change."""
 
 import asyncio
+import itertools
 import signal
 
 import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.box.connection import Process
+from tests.support.fake_gateway import failure
 
 
 async def open_notebook(rig):
@@ -155,3 +157,32 @@ async def test_a_kernel_is_killed_if_its_caller_leaves_while_the_stream_is_conge
     starting.cancel()
     await asyncio.sleep(1)
     assert rig.box_of("one").kernels == []
+
+
+async def test_a_kill_ends_the_kernel_at_any_point_of_a_reset(rig):
+    await rig.create(kernel_id="kernel")
+    notebook = rig.notebook("one")
+    for turns in itertools.count():
+        await notebook.start()
+        reset = asyncio.create_task(rig.call("reset", "one"))
+        await rig.loop.after_turns(turns)
+        was_over = reset.done()
+        await rig.call("signal-kernel", "one", signal=9)
+        await reset
+        await asyncio.sleep(10)
+        assert notebook.kernel_call.result().exit_code == -9, turns
+        if was_over:
+            break
+    assert turns > 20
+
+
+async def test_a_kernel_that_has_moved_to_another_box_ends_as_any_other_does(rig):
+    errors = []
+    for name in ("stayed", "moved"):
+        await rig.create(name, kernel_id=f"kernel-{name}", lifetime="60s")
+        notebook = await rig.notebook(name).start()
+        if name == "moved":
+            await rig.call("reset", name)
+        error = await failure(notebook.kernel_call)
+        errors.append((error.reason, error.message, error.hint))
+    assert errors[0] == errors[1]

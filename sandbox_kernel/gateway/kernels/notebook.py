@@ -53,7 +53,9 @@ class NotebookKernel:
 
     @property
     def is_alive(self) -> bool:
-        return self.process.is_alive and self.process.kernel.ready.is_set()
+        """True if the kernel takes requests. One that was told to end is not alive, so no new box revives it."""
+        kernel = self.process.kernel
+        return self.process.is_alive and kernel.ready.is_set() and not kernel.killed
 
     async def wait_for_exit(self) -> int:
         """Return the exit status of the first process that ends without having been replaced."""

@@ -41,7 +41,7 @@ async def run(call: Call, request: RunKernel) -> KernelExit:
         try:
             return KernelExit(await sandbox.feature(Kernels).run_notebook(box, request, on_ready))
         except SandboxError:
-            if box.exit_reason not in (exits.BOX_REPLACED, exits.BOX_WIPED):
+            if sandbox.is_ending or box.exit_reason not in (exits.BOX_REPLACED, exits.BOX_WIPED):
                 raise
         log.debug("The box was replaced while the kernel started, so the kernel starts in the new box")
         box = await sandbox.ensure_running(call.progress)
