@@ -1,6 +1,7 @@
 """Starting, losing, changing and ending a sandbox's boxes."""
 
 import asyncio
+import itertools
 import re
 import time
 
@@ -143,3 +144,20 @@ async def test_the_log_has_each_change_of_state_under_the_sandboxs_id(rig):
 
     assert states(first) == ["STARTING", "RUNNING", "REPLACING", "RUNNING", "DESTROYING", "DESTROYED"]
     assert states(second) == ["STARTING", "RUNNING"]
+
+
+async def test_a_reset_that_fails_as_the_sandbox_is_destroyed_is_no_fault_of_the_gateway(rig):
+    rig.world.set_pool("pool = 0")  # a warm box would take the fault
+    for turns in itertools.count():
+        rig.engine.faults.clear()
+        await rig.create()
+        rig.engine.faults.append("wrong mounts")
+        reset = asyncio.create_task(failure(rig.call("reset", "one")))
+        await rig.loop.after_turns(turns)
+        was_over = reset.done()
+        await rig.call("destroy", "one")
+        assert (await reset).reason != "internal"
+        rig.assert_no_faults()
+        if was_over:
+            break
+    assert turns > 10

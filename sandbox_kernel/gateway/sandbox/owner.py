@@ -179,7 +179,8 @@ class BoxOwner:
                 log.debug("%s was interrupted", type(request).__name__)
                 request.error = destroyed()  # a caller who has left reads no answer
             except Exception as error:
-                if isinstance(request, BoxLost) or request.scope.is_cancelled:
+                # No caller reports these. A refusal whose caller has left is no fault, though.
+                if isinstance(request, BoxLost) or (request.scope.is_cancelled and not isinstance(error, SandboxError)):
                     log.exception("%s failed", type(request).__name__)
                 else:
                     log.debug("%s failed: %r", type(request).__name__, error)
