@@ -186,3 +186,26 @@ async def test_a_kernel_that_has_moved_to_another_box_ends_as_any_other_does(rig
         error = await failure(notebook.kernel_call)
         errors.append((error.reason, error.message, error.hint))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize(("delay", "replied"), [(2, 2), (100, 5)])
+async def test_replies_wait_a_while_for_the_cells_final_status(rig, delay, replied):
+    notebook = await open_notebook(rig)
+    rig.box_of("one").kernels[0].idle_delay = delay
+    failing, aborted = notebook.send("fail"), notebook.send("echo never")
+    await asyncio.sleep(replied - 0.5)
+    assert (failing.status, aborted.status) == (None, None)
+    await asyncio.sleep(1)
+    assert (failing.status, aborted.status, failing.is_idle) == ("error", "aborted", delay == replied)
+
+
+@pytest.mark.parametrize("operation", ["reset", "destroy"])
+async def test_a_reply_that_waits_is_sent_when_its_kernel_goes(rig, operation):
+    notebook = await open_notebook(rig)
+    rig.box_of("one").kernels[0].idle_delay = 100
+    cell = notebook.send("echo done")
+    await asyncio.sleep(1)
+    assert cell.status is None
+    await rig.call(operation, "one")
+    await asyncio.sleep(0.1)
+    assert cell.status == "ok"

@@ -337,6 +337,8 @@ class FakeKernel(FakeProcess):
         self.addresses = {f"{info['ip']}-{port}" if is_ipc else port: name for name, port in ports.items()}
         self.cells = []
         """The code of the cells that it has begun, without the gateway's own."""
+        self.idle_delay = 0
+        """Seconds by which a request's final status trails its reply."""
         self._signer = Signer(info["key"])
         self._sockets = {}
         self._requests = asyncio.Queue()
@@ -363,6 +365,8 @@ class FakeKernel(FakeProcess):
             content = await self._execute(request) if request.type == "execute_request" else {"status": "ok"}
             reply = Message.make(request.type.replace("_request", "_reply"), content, request.header, request.route)
             await self._sockets[name].send(reply.frames(self._signer))
+            if self.idle_delay:
+                await asyncio.sleep(self.idle_delay)
             await self._publish(request, "status", execution_state="idle")
             if request.type == "shutdown_request":
                 return 0

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,6 +37,7 @@ _send: Callable[..., object] = zmq.backend.Socket.send
 _ZERO_COPY_BYTES = 1 << 20
 """Frames of at least this size are sent without a copy. For smaller ones, copying is faster."""
 _MAX_SEEN_MESSAGES = 4096
+_MAX_REPLY_DELAY = 5.0
 _SUBSCRIBER_SECONDS = 2
 """How long the first cell waits for a client to subscribe to outputs. A client need not subscribe at all."""
 
@@ -185,6 +187,8 @@ class Frontend:
         self._seen: dict[tuple[str, str], None] = {}
         self._may_run_cells = asyncio.Event()
         self._restarted_at: datetime | None = None
+        self._delayed: deque[str | list[bytes]] = deque()
+        """Shell messages that wait, each after the ids of the cells whose final status it waits for."""
         try:
             self.signer = Signer(info.key, info.signature_scheme)
         except ValueError:
@@ -218,7 +222,31 @@ class Frontend:
             return message
 
     def send(self, channel: str, frames: list[bytes]) -> None:
-        self.listeners.sockets[channel].send(frames)
+        if channel == "shell" and self._delayed:
+            self._delayed.append(frames)
+        else:
+            self.listeners.sockets[channel].send(frames)
+
+    def delay_replies(self, cell: str) -> None:
+        """Keep the next shell messages back until `resume_replies` is called for this cell, or for a few seconds.
+
+        Filtering a cell's outputs and checking its effects take time. Once a client has the reply, it waits only
+        briefly for the rest, since a plain kernel has sent that by then.
+        """
+        self._delayed.append(cell)
+        asyncio.get_running_loop().call_later(_MAX_REPLY_DELAY, self.resume_replies, cell)
+
+    def resume_replies(self, cell: object) -> None:
+        """Send the messages that waited only for this cell."""
+        if isinstance(cell, str) and cell in self._delayed:
+            self._delayed.remove(cell)
+            while self._delayed and isinstance(frames := self._delayed[0], list):
+                self.listeners.sockets["shell"].send(frames)
+                self._delayed.popleft()
+
+    def resume_all_replies(self) -> None:
+        for entry in list(self._delayed):
+            self.resume_replies(entry)
 
     def publish(self, type: str, content: dict[str, Any], parent: dict[str, Any], topic: bytes = b"") -> None:
         self.send("iopub", Message.make(type, content, parent, [topic or type.encode()]).frames(self.signer))

@@ -136,6 +136,8 @@ class Relay:
             self._cells.clear()
             self._notices.cell = None
             self._drop_held_reply()
+            if self._frontend:
+                self._frontend.resume_all_replies()
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -171,8 +173,9 @@ class Relay:
 
     async def switch_kernel(self, kernel: GuestKernel, why: str) -> None:
         """Send the waiting cells to another kernel. A running cell fails with the message `why`."""
-        assert self.kernel
+        assert self.kernel and self._frontend
         self.kernel.close()
+        self._frontend.resume_all_replies()
         self._use_kernel(kernel)
         self._subshells = set()
         log.debug("The relay has switched to a new kernel, with %d requests waiting", len(self._cells))
@@ -324,25 +327,26 @@ class Relay:
                 self._notices.repeat_cleared()
                 await self._hooks.after_cell(cell)
                 self._notices.cell = None
+        execution = self.execution if self._cells.is_running(message.parent) else None
+        if message.type == "execute_reply" and execution and not execution.is_idle:
+            self._frontend.delay_replies(str(message.parent_id))
         was_sent = await self.output_gate.forward(
             channel, message, is_behind=bool(self.kernel and self.kernel.is_behind)
         )
+        if message.is_idle:
+            self._frontend.resume_replies(message.parent_id)
         # A dropped execute_input begins no cell, or each message in a flood of them would get a notice.
         if was_sent and message.type == "execute_input":
             count = message.content.get("execution_count")
-            if (
-                self.execution
-                and self._cells.is_running(message.parent)
-                and type(count) is int
-                and 0 <= count < 1 << 31
-            ):
-                self.execution.number = count
-                if not self.execution.is_external:
+            if execution and type(count) is int and 0 <= count < 1 << 31:
+                execution.number = count
+                if not execution.is_external:
                     self.last_execution_count = count
             self._notices.begin_cell(CellSummary(message.parent))
         elif message.type == "execute_reply":
             self._finish(message.parent, failed=message.content.get("status") == "error")
-        elif message.is_idle and self._cells.is_running(message.parent):
+        elif message.is_idle and execution:
+            execution.is_idle = True
             # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
             asyncio.get_running_loop().call_later(_REPLY_GRACE_SECONDS, self._finish, message.parent, False)
 
