@@ -196,6 +196,7 @@ def test_the_manuals_region_and_its_forwarded_socket(world, far):
                 await asyncio.to_thread(eventually, (world.home / "lab.sock").exists)
                 return await asyncio.to_thread(world.cli, "doctor")
             finally:
+                await asyncio.to_thread(world.stop_gateways)  # while its pool can still clean up through the tunnel
                 ssh.send_signal(signal.SIGTERM)
                 await ssh.wait()
 

@@ -64,7 +64,7 @@ class World:
         self._exit.callback(lambda: (os.environ.clear(), os.environ.update(before)))
         self._exit.callback(shutil.rmtree, self.root, ignore_errors=True)
         self._exit.enter_context(logs.watching(self.root, GATEWAY_LOGS, "*.log"))
-        self._exit.callback(self._stop_gateways)
+        self._exit.callback(self.stop_gateways)
         return self
 
     def __exit__(self, *error):
@@ -146,7 +146,7 @@ class World:
         names = warm_boxes.excluded_from(lambda: glob.glob(pattern, root_dir=self.root, include_hidden=True))
         return [self.root / name for name in names]
 
-    def _stop_gateways(self):
+    def stop_gateways(self):
         gateways = self.gateways()
         for gateway in gateways:
             gateway.terminate()
