@@ -130,6 +130,8 @@ class Gate:
         self.mirror_roots: Mapping[Rule, str | None] = {}
         """The roots for each mirror. None means that the user has told the mirror's tool not to verify it."""
         self.tls_setup_lock = asyncio.Lock()
+        self.handshakes: set[asyncio.Future[None]] = set()
+        """One for each TLS handshake that the proxy is in. It is done once a failure would have been reported."""
         self.tokens = IssuedTokens()
         self.query_slots = asyncio.Semaphore(_QUERIES_AT_ONCE)
         """Held while the body of a read-only POST is read into memory."""

@@ -158,10 +158,16 @@ async def _inspect(guest: Duplex, connection: EgressConnection, gate: Gate) -> N
             guest_context = await asyncio.to_thread(authority.make_context, endpoint.host)
     client = tls.TlsDuplex(guest, guest_context, None)
     server = tls.TlsDuplex(connection, tls.client_context(roots), endpoint.host)
-    async with asyncio.timeout(HELLO_TIMEOUT):
-        server_error, client_error = await asyncio.gather(
-            server.handshake(), client.handshake(), return_exceptions=True
-        )
+    handshake: asyncio.Future[None] = asyncio.Future()
+    gate.handshakes.add(handshake)
+    try:
+        async with asyncio.timeout(HELLO_TIMEOUT):
+            server_error, client_error = await asyncio.gather(
+                server.handshake(), client.handshake(), return_exceptions=True
+            )
+    finally:
+        gate.handshakes.remove(handshake)
+        handshake.set_result(None)  # those who wait wake only at this task's next await, which follows the report
     if client_error:
         if isinstance(client_error, ssl.SSLError) and not isinstance(client_error, ssl.SSLEOFError):
             why = f"a program did not accept the sandbox's certificate for {endpoint}"

@@ -268,3 +268,35 @@ def test_a_mirror_with_an_unknown_certificate_works_where_pip_is_told_to_trust_i
             done = box.exec("pip install -q --retries 0 --disable-pip-version-check mirrored && mirrored")
     assert ("mirrored ran" in done.stdout, bool(mirror.seen)) == (is_trusted, is_trusted)
     assert ("did not prove who it is" in " ".join(done.notices)) != is_trusted
+
+
+REJECTS_AFTER_ITS_EXIT = """
+import os, select, socket, ssl
+host = "raw.githubusercontent.com"
+context = ssl.create_default_context(cafile="/etc/ssl/certs/ca-certificates.crt")
+incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+tls, connection = context.wrap_bio(incoming, outgoing, server_hostname=host), socket.create_connection((host, 443))
+while True:
+    try:
+        tls.do_handshake()
+    except ssl.SSLWantReadError:
+        connection.sendall(outgoing.read())
+        incoming.write(connection.recv(65536))
+    except ssl.SSLError:
+        break
+parent = os.pidfd_open(os.getpid())
+if not os.fork():
+    os.closerange(0, 3)
+    select.select([parent], [], [])
+    select.select([], [], [], 0.02)
+    connection.sendall(outgoing.read())
+os._exit(1)
+"""
+
+
+def test_a_rejected_certificate_is_explained_even_if_the_commands_end_overtakes_the_alert(internet):
+    internet.api("raw.githubusercontent.com:443")
+    internet.configure(allow_net=["@github"])
+    with Sandbox.create() as box:
+        failed = box.exec(["python", "-c", REJECTS_AFTER_ITS_EXIT])
+    assert (failed.stderr, "did not accept the sandbox's certificate" in " ".join(failed.notices)) == ("", True)

@@ -27,6 +27,7 @@ from ..box.connection import AgentConnection, Command, Process
 from ..call import Call, pair
 from ..kernels.notebook import Kernels
 from ..kernels.result import ExecutionResult
+from ..network.network import Network
 from ..relay import GuestKernel
 from ..sandbox.notices import ABOUT_CODE
 from .history import RunHistory, RunRecord
@@ -38,6 +39,7 @@ MAX_OUTPUT = 1 << 20
 TIMED_OUT = 124
 NOT_RUN = 125
 SUBJECT = "The command"
+_HANDSHAKE_GRACE = 1.0
 _CODE_SUBJECT = "The code"
 _MAX_WORD = 128 * 1024 - 1  # Linux's limit on one argument
 # A command that a shell would pass on unchanged can run without one, unless it names one of the shell's built-ins.
@@ -215,6 +217,9 @@ async def run_to_end(
             record.end(connection.exit_reason)
             call.sandbox.touch()
             call.record("command-run", command=record.run.command, **record.details)
+        # A program that rejects a certificate exits at once, and its exit can overtake the alert that says why.
+        if record.run.exit_code and (handshakes := call.sandbox.feature(Network).gate.handshakes):
+            await asyncio.wait(set(handshakes), timeout=_HANDSHAKE_GRACE)
     return c.ExecResult(
         stdout=buffers[records.STDOUT].text(),
         stderr=buffers[records.STDERR].text(),
