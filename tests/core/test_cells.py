@@ -8,6 +8,7 @@ import pytest
 
 from sandbox_kernel import SandboxError
 from sandbox_kernel.gateway.box.connection import Process
+from sandbox_kernel.gateway.monitor.monitor import BoxMonitor
 from tests.support.fake_gateway import failure
 
 
@@ -208,4 +209,33 @@ async def test_a_reply_that_waits_is_sent_when_its_kernel_goes(rig, operation):
     assert cell.status is None
     await rig.call(operation, "one")
     await asyncio.sleep(0.1)
-    assert cell.status == "ok"
+    assert (cell.status, cell.is_idle) == ("ok", True)
+
+
+@pytest.mark.parametrize("idle_delay", [-0.5, 0, 0.5])
+async def test_a_reply_waits_for_the_checks_after_its_cell_however_long_they_take(rig, monkeypatch, idle_delay):
+    async def check_slowly(monitor, cell):
+        await asyncio.sleep(20)
+        monitor._notices.show("Something was found.")
+
+    notebook = await open_notebook(rig)
+    rig.box_of("one").kernels[0].idle_delay = idle_delay
+    monkeypatch.setattr(BoxMonitor, "after_cell", check_slowly)
+    cell = notebook.send("echo done")
+    await asyncio.sleep(19)
+    assert cell.status is None
+    await asyncio.sleep(2)
+    assert (cell.status, cell.is_idle, cell.text) == ("ok", True, "done\n[sandbox] Something was found.\n")
+
+
+@pytest.mark.parametrize("idle_delay", [-0.5, 0.5])
+async def test_a_cell_ends_whole_if_a_background_job_asks_for_a_reset_as_it_ends(rig, idle_delay):
+    notebook = await open_notebook(rig)
+    box = rig.box_of("one")
+    box.kernels[0].idle_delay = idle_delay
+    cell = notebook.send("touch old\nsleep 1")
+    await asyncio.sleep(1.25)
+    await box.run_line("call reset")
+    await asyncio.sleep(10)
+    assert (cell.status, cell.is_idle) == ("ok", True)
+    assert (await notebook.run("touch new\nls")).text == "new\n"

@@ -17,6 +17,7 @@ A test can also act as the guest, through a box's `path`, `call`, `fetch` and `s
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -338,7 +339,7 @@ class FakeKernel(FakeProcess):
         self.cells = []
         """The code of the cells that it has begun, without the gateway's own."""
         self.idle_delay = 0
-        """Seconds by which a request's final status trails its reply."""
+        """Seconds by which a request's final status trails its reply. If negative, the reply trails the status."""
         self._signer = Signer(info["key"])
         self._sockets = {}
         self._requests = asyncio.Queue()
@@ -364,10 +365,13 @@ class FakeKernel(FakeProcess):
             await self._publish(request, "status", execution_state="busy")
             content = await self._execute(request) if request.type == "execute_request" else {"status": "ok"}
             reply = Message.make(request.type.replace("_request", "_reply"), content, request.header, request.route)
-            await self._sockets[name].send(reply.frames(self._signer))
+            send_reply = functools.partial(self._sockets[name].send, reply.frames(self._signer))
+            send_idle = functools.partial(self._publish, request, "status", execution_state="idle")
+            first, second = (send_idle, send_reply) if self.idle_delay < 0 else (send_reply, send_idle)
+            await first()
             if self.idle_delay:
-                await asyncio.sleep(self.idle_delay)
-            await self._publish(request, "status", execution_state="idle")
+                await asyncio.sleep(abs(self.idle_delay))
+            await second()
             if request.type == "shutdown_request":
                 return 0
 

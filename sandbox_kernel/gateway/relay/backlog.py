@@ -25,8 +25,8 @@ class Overflow(Exception):
 
 @dataclass
 class _Entry:
-    item: list[bytes] | Exception | asyncio.Event
-    """A message's frames, an exception to raise in the reader, or an event to set when the reader gets this far."""
+    item: list[bytes] | Exception | Callable[[], object]
+    """A message's frames, an exception to raise in the reader, or a function to call when the reader gets this far."""
     cost: int = 0
     may_be_dropped: bool = False
 
@@ -86,14 +86,20 @@ class Backlog:
                 return entry.item
             if isinstance(entry.item, Exception):
                 raise entry.item
-            entry.item.set()
+            entry.item()
+
+    def call_when_caught_up(self, callback: Callable[[], object]) -> None:
+        """Call a function once the reader has handled every message that is queued now."""
+        if self._ended or (self._is_reader_waiting and self._queue.empty()):
+            callback()
+        else:
+            self._add(_Entry(callback))
 
     async def catch_up(self) -> None:
         """Wait until the reader has handled every message that is queued now."""
-        if not self._ended and not (self._is_reader_waiting and self._queue.empty()):
-            reached = asyncio.Event()
-            self._add(_Entry(reached))
-            await reached.wait()
+        reached = asyncio.Event()
+        self.call_when_caught_up(reached.set)
+        await reached.wait()
 
     def _add(self, entry: _Entry) -> None:
         self._tail.append(entry)

@@ -53,6 +53,8 @@ class Execution:
         self.began = time.monotonic()
         self.is_external = False
         """Whether the code came from somewhere other than the notebook, such as `run-code`."""
+        self.is_ending = False
+        """Whether its reply or its final status is on the way to Jupyter."""
         self.is_idle = False
         """Whether its final status has been sent to Jupyter."""
         self.is_undo = bool(_UNDO.fullmatch(str(request.content.get("code"))[:200].strip()))

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -178,6 +178,15 @@ def _replace_symlink(path: Path, target: Path) -> None:
     path.symlink_to(target)
 
 
+@dataclass
+class _Delay:
+    """The shell messages that wait for one cell's final status."""
+
+    cell: Message
+    timer: asyncio.TimerHandle
+    messages: list[list[bytes]] = field(default_factory=list)
+
+
 class Frontend:
     """Exchanges messages with Jupyter's clients, as a kernel would."""
 
@@ -187,8 +196,8 @@ class Frontend:
         self._seen: dict[tuple[str, str], None] = {}
         self._may_run_cells = asyncio.Event()
         self._restarted_at: datetime | None = None
-        self._delayed: deque[str | list[bytes]] = deque()
-        """Shell messages that wait, each after the ids of the cells whose final status it waits for."""
+        self._delays: dict[str, _Delay] = {}
+        """By the cell's id, oldest first."""
         try:
             self.signer = Signer(info.key, info.signature_scheme)
         except ValueError:
@@ -222,31 +231,34 @@ class Frontend:
             return message
 
     def send(self, channel: str, frames: list[bytes]) -> None:
-        if channel == "shell" and self._delayed:
-            self._delayed.append(frames)
+        if channel == "shell" and self._delays:
+            next(reversed(self._delays.values())).messages.append(frames)
         else:
             self.listeners.sockets[channel].send(frames)
 
-    def delay_replies(self, cell: str) -> None:
-        """Keep the next shell messages back until `resume_replies` is called for this cell, or for a few seconds.
+    def delay_replies(self, cell: Message, on_overdue: Callable[[], object]) -> None:
+        """Keep the next shell messages back until `resume_replies` is called for this cell.
 
         Filtering a cell's outputs and checking its effects take time. Once a client has the reply, it waits only
-        briefly for the rest, since a plain kernel has sent that by then.
+        briefly for the rest, since a plain kernel has sent that by then. `on_overdue` is called if the delay lasts
+        for seconds.
         """
-        self._delayed.append(cell)
-        asyncio.get_running_loop().call_later(_MAX_REPLY_DELAY, self.resume_replies, cell)
+        if cell.id not in self._delays:
+            self._delays[cell.id] = _Delay(cell, asyncio.get_running_loop().call_later(_MAX_REPLY_DELAY, on_overdue))
 
-    def resume_replies(self, cell: object) -> None:
-        """Send the messages that waited only for this cell."""
-        if isinstance(cell, str) and cell in self._delayed:
-            self._delayed.remove(cell)
-            while self._delayed and isinstance(frames := self._delayed[0], list):
+    def resume_replies(self, cell_id: str) -> None:
+        """Send the messages that wait for this cell, or for an earlier one."""
+        while cell_id in self._delays:
+            oldest = self._delays.pop(next(iter(self._delays)))
+            oldest.timer.cancel()
+            for frames in oldest.messages:
                 self.listeners.sockets["shell"].send(frames)
-                self._delayed.popleft()
 
-    def resume_all_replies(self) -> None:
-        for entry in list(self._delayed):
-            self.resume_replies(entry)
+    def end_delayed_cells(self) -> None:
+        """Send the final status and the reply of each cell whose kernel has gone after replying."""
+        for delay in list(self._delays.values()):
+            self.publish("status", {"execution_state": "idle"}, delay.cell.header)
+            self.resume_replies(delay.cell.id)
 
     def publish(self, type: str, content: dict[str, Any], parent: dict[str, Any], topic: bytes = b"") -> None:
         self.send("iopub", Message.make(type, content, parent, [topic or type.encode()]).frames(self.signer))

@@ -131,6 +131,10 @@ class GuestKernel:
         if self.process:
             await self.process.signal(number)
 
+    def call_when_caught_up(self, callback: Callable[[], object]) -> None:
+        """Call a function once `on_message` has dealt with every iopub message that has arrived."""
+        self._backlog.call_when_caught_up(callback)
+
     async def drain(self) -> None:
         """Wait briefly for the last messages of a kernel that has exited, such as its reply to a shutdown."""
         await asyncio.wait(self._readers, timeout=0.5)
@@ -170,7 +174,7 @@ class GuestKernel:
                     self._has_received[name].set()
             # A reply with no route answers the gateway's own request. The relay sends its own iopub_welcome.
             elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
-                # Clients wait only a few seconds for the outputs that trail a cell's reply.
+                # The reply lets the next cell begin, so this cell's outputs are dealt with first.
                 if name == "shell" and message.type == "execute_reply":
                     await self._backlog.catch_up()
                 await self.on_message(name, message)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -137,7 +138,7 @@ class Relay:
             self._notices.cell = None
             self._drop_held_reply()
             if self._frontend:
-                self._frontend.resume_all_replies()
+                self._frontend.end_delayed_cells()
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -151,8 +152,9 @@ class Relay:
 
     def hold_reply(self) -> HeldReply | None:
         """Hold back the reply of the running cell, if there is one. Pass the result to `release_reply`."""
-        if self._cells.running and self.execution:
-            self._held_reply = HeldReply(self._cells.running, is_held=not self.execution.is_external)
+        if self._cells.running and (execution := self.execution):
+            is_held = not (execution.is_external or execution.is_ending)
+            self._held_reply = HeldReply(self._cells.running, is_held)
         return self._held_reply
 
     async def release_reply(self, held: HeldReply | None, failure: SandboxError | None) -> None:
@@ -175,7 +177,6 @@ class Relay:
         """Send the waiting cells to another kernel. A running cell fails with the message `why`."""
         assert self.kernel and self._frontend
         self.kernel.close()
-        self._frontend.resume_all_replies()
         self._use_kernel(kernel)
         self._subshells = set()
         log.debug("The relay has switched to a new kernel, with %d requests waiting", len(self._cells))
@@ -183,6 +184,7 @@ class Relay:
         if cell and not (self._held_reply and self._held_reply.reached.is_set()):
             self._drop_held_reply()
             await self._fail(cell, why)
+        self._frontend.end_delayed_cells()
 
     def fail_running_cell(self, why: str) -> None:
         """Fail the running cell, if there is one, when the kernel has gone for good."""
@@ -312,6 +314,9 @@ class Relay:
         await self.output_gate.flush_before(channel, message)
         if self._held_reply and self._held_reply.capture(channel, message):
             return
+        execution = self.execution if self._cells.is_running(message.parent) else None
+        if execution and (message.is_idle or message.type == "execute_reply"):
+            execution.is_ending = True
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
             self._subshells.add(str(message.content.get("subshell_id"))[:100])
         if self._listeners and (listener := self._listeners.get(str(message.parent_id))):
@@ -327,14 +332,13 @@ class Relay:
                 self._notices.repeat_cleared()
                 await self._hooks.after_cell(cell)
                 self._notices.cell = None
-        execution = self.execution if self._cells.is_running(message.parent) else None
         if message.type == "execute_reply" and execution and not execution.is_idle:
-            self._frontend.delay_replies(str(message.parent_id))
+            self._delay_reply()
         was_sent = await self.output_gate.forward(
             channel, message, is_behind=bool(self.kernel and self.kernel.is_behind)
         )
         if message.is_idle:
-            self._frontend.resume_replies(message.parent_id)
+            self._frontend.resume_replies(str(message.parent_id))
         # A dropped execute_input begins no cell, or each message in a flood of them would get a notice.
         if was_sent and message.type == "execute_input":
             count = message.content.get("execution_count")
@@ -349,6 +353,15 @@ class Relay:
             execution.is_idle = True
             # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
             asyncio.get_running_loop().call_later(_REPLY_GRACE_SECONDS, self._finish, message.parent, False)
+
+    def _delay_reply(self) -> None:
+        """Keep the running cell's reply behind its final status.
+
+        The wait for the kernel to send that status is limited. The wait for the gateway's own work on it is not.
+        """
+        if self._frontend and self.kernel and (cell := self._cells.running):
+            resume = functools.partial(self._frontend.resume_replies, cell.id)
+            self._frontend.delay_replies(cell, functools.partial(self.kernel.call_when_caught_up, resume))
 
     def _finish(self, header: dict[str, Any], failed: bool) -> None:
         if self._frontend and self._cells.is_running(header):
