@@ -7,7 +7,7 @@ Almost every function here reads the disk and blocks, so the gateway calls them 
 from .builder import PreviousPlan, make_plan
 from .environment import KernelCommand, python_kernel, required_env
 from .mounts import check_saved_mount
-from .network import NetworkPlan, SettingsStamps, rule_warnings, settings_stamps
+from .network import NetworkPlan, SettingsStamps, plan_secrets, rule_warnings, settings_stamps
 from .pins import PinnedPath, moved_error
 from .plan import AttachedVolume, Plan, SandboxFolders, StorageClaim, box_limits, start_timeout
 from .volumes import SyncedVolume, layer_volume
@@ -30,6 +30,7 @@ __all__ = [
     "layer_volume",
     "make_plan",
     "moved_error",
+    "plan_secrets",
     "python_kernel",
     "required_env",
     "rule_warnings",

@@ -143,6 +143,13 @@ def test_doctor_blames_a_secret_that_cannot_be_fetched_and_not_the_gateway(world
     assert "FAIL  gateway" not in report
 
 
+def test_doctor_blames_the_settings_once_for_a_secrets_missing_file(world):
+    world.configure(SECRET.replace('from_env = "SOURCE"', 'from_file = "~/missing.key"'))
+    report = world.cli("doctor", status=1).stdout
+    assert "FAIL  settings    The secret KEY, from a file, cannot be used" in report
+    assert report.count("FAIL") == 1
+
+
 @pytest.mark.slow
 def test_a_canary_search_finds_the_value_nowhere(world, internet, api):
     internet.configure(SECRET)

@@ -52,6 +52,8 @@ async def diagnose(call: Call, request: Diagnose) -> Diagnosis:
     # This refuses a profile whose name seems misspelt. Warnings about settings come later, in each box's notes.
     create = CreateSandbox(caller=request.caller, profile=request.profile)
     await asyncio.to_thread(load_for_sandbox, create, request.caller, call.gateway.write_history)
+    # An unusable secret would otherwise be reported as the failure of every engine.
+    await asyncio.to_thread(planning.plan_secrets, settings.profile, request.caller, lambda path: True)
     checks = [DoctorCheck(name="settings", ok=True, message=", ".join(files) or "no sandbox.toml; using the defaults")]
     ok = False
     engines = () if settings.profile.region else call.gateway.engines.names_to_check(settings.profile.engine)
