@@ -145,11 +145,12 @@ def reminders(paths: RuntimePaths, folder: str) -> list[str]:
 
 def folder_used_by(paths: RuntimePaths, name: str) -> str | None:
     """Return the most recently used folder in review that a sandbox with this name or id has had."""
-    for users in sorted(paths.state.glob("reviews/*/users"), key=os.path.getmtime, reverse=True):
-        with contextlib.suppress(OSError):
+    last_used = {}
+    for users in paths.state.glob("reviews/*/users"):
+        with contextlib.suppress(OSError):  # the review has just moved
             if json.dumps(name) in users.read_text().splitlines():
-                return os.fsdecode(users.with_name("folder").read_bytes())
-    return None
+                last_used[os.fsdecode(users.with_name("folder").read_bytes())] = users.stat().st_mtime_ns
+    return max(last_used, key=last_used.__getitem__, default=None)
 
 
 def unified_diff(copy: WorkspaceCopy, changes: Sequence[PendingChange]) -> str:
