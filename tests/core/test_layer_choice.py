@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.support.fake_gateway import failure
+
 
 def leave(notebook, name):
     for folder in (notebook.box.path("/sandbox/env/packages"), notebook.box.path("~")):
@@ -87,3 +89,21 @@ async def test_a_layer_under_its_name_in_format_1_is_found(rig):
     with sqlite3.connect(rig.world.state / "catalog.sqlite") as catalog:
         assert catalog.execute("UPDATE volumes SET name = ?", (name,)).rowcount == 1
     assert left(await rig.kernel()) == ["old"]
+
+
+async def test_a_snapshot_is_restored_into_a_volume_only_if_it_fits(rig):
+    await rig.create("source")
+    rig.box_of("source").path("~/weights").write_bytes(bytes(2 << 20))
+    await rig.call("snapshot-save", "source", name="heavy")
+    for name, capacity in (("small", "1MiB"), ("large", "8MiB")):
+        await rig.call("volume-create", name=name, capacity=capacity)
+        await rig.create(name, overrides={"volumes": {"/sandbox": name}})
+        await rig.run(name, "touch before")
+    error = await failure(rig.call("snapshot-restore", "small", name="heavy"))
+    assert (error.message, error.hint) == (
+        "The snapshot has 2MiB, and the volume's capacity is 1MiB.",
+        "Use a volume with a larger `capacity`.",
+    )
+    assert await rig.run("small", "ls") == ["before"]
+    await rig.call("snapshot-restore", "large", name="heavy")
+    assert rig.box_of("large").path("~/weights").stat().st_size == 2 << 20
