@@ -239,3 +239,69 @@ async def test_a_cell_ends_whole_if_a_background_job_asks_for_a_reset_as_it_ends
     await asyncio.sleep(10)
     assert (cell.status, cell.is_idle) == ("ok", True)
     assert (await notebook.run("touch new\nls")).text == "new\n"
+
+
+@pytest.mark.parametrize("idle_delay", [-0.5, 0, 0.5])
+async def test_a_notice_about_a_reply_goes_under_its_own_cell(rig, idle_delay):
+    notebook = await open_notebook(rig)
+    kernel = rig.box_of("one").kernels[0]
+    kernel.idle_delay = idle_delay
+    kernel.payload = [{"source": "set_next_input", "text": "print(1)"}]
+    assert "wrote the next cell" in (await notebook.run("echo on")).text
+    kernel.payload = []
+    assert (await notebook.run("echo on")).text == "on\n"
+
+
+async def test_aborted_cells_end_after_the_cell_that_failed(rig):
+    notebook = await open_notebook(rig)
+    rig.box_of("one").kernels[0].idle_delay = 2
+    failing, aborted = notebook.send("fail"), notebook.send("echo never")
+    await asyncio.sleep(1)
+    assert (failing.is_idle, aborted.is_idle) == (False, False)
+    await asyncio.sleep(2)
+    assert (failing.is_idle, aborted.is_idle) == (True, True)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+@pytest.mark.parametrize("cause", ["the cell's reset", "the user's reset", "a slow check"])
+async def test_an_interrupt_stops_cells_that_the_kernel_has_not_been_given(rig, monkeypatch, cause, is_interrupted):
+    rig.world.set_pool("pool = 0")  # so that the fault meets this sandbox's box
+    notebook = await open_notebook(rig)
+    rig.engine.faults.append("slow kernel")
+    if cause == "the cell's reset":
+        notebook.send("call reset")
+    elif cause == "the user's reset":
+        reset = asyncio.create_task(rig.call("reset", "one"))
+        await asyncio.sleep(0.1)
+        assert not reset.done()
+    else:
+        monkeypatch.setattr(BoxMonitor, "before_run", lambda monitor, box, cell: asyncio.sleep(5))
+    first, second = notebook.send("touch first"), notebook.send("touch second")
+    await asyncio.sleep(0.5)
+    assert first.status is None
+    if is_interrupted:
+        await rig.call("signal-kernel", "one", signal=signal.SIGINT)
+    await second.is_over.wait()
+    files = (await notebook.run("ls")).text.split()
+    if is_interrupted:
+        assert ("interrupted before it began" in first.error, second.status, files) == (True, "aborted", [])
+    else:
+        assert files == ["first", "second"]
+
+
+async def test_an_interrupt_with_no_cell_spares_the_next_one(rig):
+    notebook = await open_notebook(rig)
+    await rig.call("signal-kernel", "one", signal=signal.SIGINT)
+    assert (await notebook.run("echo on")).text == "on\n"
+
+
+async def test_the_interrupt_that_begins_a_dead_kernels_restart_spares_a_cell_that_waits(rig):
+    notebook = await open_notebook(rig)
+    notebook.send("die")
+    await notebook.kernel_call
+    cell = notebook.send("echo on")
+    await asyncio.sleep(1)
+    await rig.call("signal-kernel", "one", signal=signal.SIGINT)
+    await notebook.restart()
+    await cell.is_over.wait()
+    assert cell.status == "ok"

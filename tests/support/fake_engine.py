@@ -340,6 +340,8 @@ class FakeKernel(FakeProcess):
         """The code of the cells that it has begun, without the gateway's own."""
         self.idle_delay = 0
         """Seconds by which a request's final status trails its reply. If negative, the reply trails the status."""
+        self.payload = []
+        """What the reply to each successful cell carries."""
         self._signer = Signer(info["key"])
         self._sockets = {}
         self._requests = asyncio.Queue()
@@ -397,7 +399,7 @@ class FakeKernel(FakeProcess):
             return {"status": "error", **count, **error}
         finally:
             self._running_cell = None
-        return {"status": "ok", **count}
+        return {"status": "ok", "payload": self.payload, **count}
 
     async def _publish(self, request, kind, **content):
         await self._sockets["iopub"].send(Message.make(kind, content, request.header).frames(self._signer))

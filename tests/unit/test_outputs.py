@@ -261,16 +261,19 @@ def test_a_full_backlog_drops_output_but_keeps_endings_and_then_stops_reading():
     async def main():
         backlog, types = Backlog(), []
         filling = asyncio.create_task(backlog.fill(receive))
-        catching_up = asyncio.create_task(backlog.catch_up())
+        caught_up = []
         await asyncio.sleep(0)
-        assert (len(waiting), catching_up.done()) == (12, False)  # three more than the queue takes are in its tail
+        backlog.call_when_caught_up(lambda: caught_up.append("behind"))
+        assert (len(waiting), caught_up) == (12, [])  # three more than the queue takes are in its tail
         with contextlib.suppress(EOFError):
             while True:
                 try:
                     types.append(Message.parse(await backlog.receive(), Signer("key")).type)
                 except Overflow:
                     types.append("cut")
-        await asyncio.gather(filling, catching_up, backlog.catch_up())
+        await filling
+        backlog.call_when_caught_up(lambda: caught_up.append("ended"))
+        assert caught_up == ["behind", "ended"]
         return types
 
     assert asyncio.run(main()) == ["stream"] * 127 + ["cut"] + ["error", "status"] * 10

@@ -64,6 +64,8 @@ async def keep_warm(call: Call, request: KeepWarm) -> m.Nothing:
 async def send_signal(call: Call, request: SignalKernel) -> m.Nothing:
     """Send a signal to the notebook's kernel, if there is one. A kill works even if the guest agent ignores it."""
     kernel = await call.sandbox.relay.expected_kernel()
+    if request.signal == signal.SIGINT:
+        call.sandbox.relay.note_interrupt()
     if kernel and (kernel.ready.is_set() or request.signal != signal.SIGINT):
         call.sandbox.feature(Checkpoints).interrupted.set()
         kernel.killed |= request.signal == signal.SIGKILL

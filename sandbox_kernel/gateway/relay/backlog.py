@@ -95,12 +95,6 @@ class Backlog:
         else:
             self._add(_Entry(callback))
 
-    async def catch_up(self) -> None:
-        """Wait until the reader has handled every message that is queued now."""
-        reached = asyncio.Event()
-        self.call_when_caught_up(reached.set)
-        await reached.wait()
-
     def _add(self, entry: _Entry) -> None:
         self._tail.append(entry)
         self._tail_size += entry.cost

@@ -53,8 +53,10 @@ class Execution:
         self.began = time.monotonic()
         self.is_external = False
         """Whether the code came from somewhere other than the notebook, such as `run-code`."""
+        self.is_sent = False
+        """Whether the kernel has been given the cell."""
         self.is_ending = False
-        """Whether its reply or its final status is on the way to Jupyter."""
+        """Whether the kernel has given its reply or its final status."""
         self.is_idle = False
         """Whether its final status has been sent to Jupyter."""
         self.is_undo = bool(_UNDO.fullmatch(str(request.content.get("code"))[:200].strip()))
@@ -70,6 +72,8 @@ class CellQueue:
     def __init__(self) -> None:
         self.running: Message | None = None
         self.execution: Execution | None = None
+        self.interrupted: Message | None = None
+        """The latest cell that was interrupted before the kernel was given it."""
         self._waiting: deque[Message] = deque()
 
     def __len__(self) -> int:
@@ -90,6 +94,13 @@ class CellQueue:
             self.running = request
             self.execution = Execution(request)
         return request
+
+    def interrupt(self) -> None:
+        """Mark the next cell as interrupted, unless the kernel is running one, which a signal would reach."""
+        if self.execution and not self.execution.is_sent:
+            self.interrupted = self.running
+        elif not self.execution or self.execution.is_ending:
+            self.interrupted = next(filter(_is_cell, self._waiting), None)
 
     def is_running(self, header: dict[str, object]) -> bool:
         return self.running is not None and self.running.id == header.get("msg_id")

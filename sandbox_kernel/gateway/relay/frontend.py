@@ -180,11 +180,11 @@ def _replace_symlink(path: Path, target: Path) -> None:
 
 @dataclass
 class _Delay:
-    """The shell messages that wait for one cell's final status."""
+    """The messages that wait for one cell's final status, each with its channel."""
 
     cell: Message
     timer: asyncio.TimerHandle
-    messages: list[list[bytes]] = field(default_factory=list)
+    messages: list[tuple[str, list[bytes]]] = field(default_factory=list)
 
 
 class Frontend:
@@ -231,8 +231,14 @@ class Frontend:
             return message
 
     def send(self, channel: str, frames: list[bytes]) -> None:
-        if channel == "shell" and self._delays:
-            next(reversed(self._delays.values())).messages.append(frames)
+        if channel == "shell":
+            self._send_after_delays(channel, frames)
+        else:
+            self.listeners.sockets[channel].send(frames)
+
+    def _send_after_delays(self, channel: str, frames: list[bytes]) -> None:
+        if self._delays:
+            next(reversed(self._delays.values())).messages.append((channel, frames))
         else:
             self.listeners.sockets[channel].send(frames)
 
@@ -251,8 +257,8 @@ class Frontend:
         while cell_id in self._delays:
             oldest = self._delays.pop(next(iter(self._delays)))
             oldest.timer.cancel()
-            for frames in oldest.messages:
-                self.listeners.sockets["shell"].send(frames)
+            for channel, frames in oldest.messages:
+                self.listeners.sockets[channel].send(frames)
 
     def end_delayed_cells(self) -> None:
         """Send the final status and the reply of each cell whose kernel has gone after replying."""
@@ -264,10 +270,11 @@ class Frontend:
         self.send("iopub", Message.make(type, content, parent, [topic or type.encode()]).frames(self.signer))
 
     def answer(self, request: Message, reply: Message) -> None:
-        """Answer a shell request in the kernel's place."""
-        self.publish("status", {"execution_state": "busy"}, request.header)
-        self.send("shell", reply.frames(self.signer))
-        self.publish("status", {"execution_state": "idle"}, request.header)
+        """Answer a shell request in the kernel's place, once the cells before it have ended."""
+        busy = Message.make("status", {"execution_state": "busy"}, request.header, [b"status"])
+        idle = Message.make("status", {"execution_state": "idle"}, request.header, [b"status"])
+        for channel, message in (("iopub", busy), ("shell", reply), ("iopub", idle)):
+            self._send_after_delays(channel, message.frames(self.signer))
 
     async def answer_heartbeats(self, is_alive: Callable[[], object]) -> None:
         """Answer heartbeats while `is_alive` returns a true value. Runs until cancelled."""

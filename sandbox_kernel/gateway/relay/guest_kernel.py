@@ -6,6 +6,7 @@ import json
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ...aio import wait_at_most
 from ...outputs import budget
@@ -24,6 +25,16 @@ _CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
 _THREAD_BYTES = 256 * 1024
 """A message of at least this size is parsed in a thread."""
 _MAX_ROUTES = 4096
+REPLY_GRACE_SECONDS = 1.0
+"""How long a cell's reply may trail its final status. A kernel gives no reply to a request that it cannot read."""
+
+
+@dataclass
+class _ReplyTurn:
+    """Puts one cell's reply after its outputs and before its final status, though they come on two sockets."""
+
+    has_come: asyncio.Event = field(default_factory=asyncio.Event)
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class GuestKernel:
@@ -62,6 +73,8 @@ class GuestKernel:
         self._has_received = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
         self._routes: dict[str, list[bytes]] = {}
         """The routes of recent requests, by id. Some kernels, such as Deno's, leave the route out of a reply."""
+        self._reply_turns: dict[str, _ReplyTurn] = {}
+        """For each cell that has been sent and has not ended, by id."""
 
     @property
     def is_behind(self) -> bool:
@@ -124,6 +137,8 @@ class GuestKernel:
         self._routes[message.id] = message.route
         if len(self._routes) > _MAX_ROUTES:
             del self._routes[next(iter(self._routes))]
+        if message.type == "execute_request" and message.route:
+            self._reply_turns[message.id] = _ReplyTurn()
         with contextlib.suppress(OSError):
             await self._sockets[name].send(message.frames(self._signer))
 
@@ -174,11 +189,29 @@ class GuestKernel:
                     self._has_received[name].set()
             # A reply with no route answers the gateway's own request. The relay sends its own iopub_welcome.
             elif message.type != "iopub_welcome" and (message.route or name == "iopub"):
-                # The reply lets the next cell begin, so this cell's outputs are dealt with first.
-                if name == "shell" and message.type == "execute_reply":
-                    await self._backlog.catch_up()
-                await self.on_message(name, message)
+                await self._deliver(name, message)
             await asyncio.sleep(0)
+
+    async def _deliver(self, name: str, message: Message) -> None:
+        """Pass a message to `on_message`, and keep the order of a cell's outputs, its reply and its final status.
+
+        The reply lets the next cell begin, so the outputs go first. Filtering the reply may cause a notice, which
+        belongs before the final status.
+        """
+        cell_id = str(message.parent_id)
+        turn = self._reply_turns.get(cell_id)
+        if turn and name == "shell" and message.type == "execute_reply":
+            self._backlog.call_when_caught_up(turn.has_come.set)
+            await turn.has_come.wait()
+            await self.on_message(name, message)
+            turn.is_over.set()
+            self._reply_turns.pop(cell_id, None)
+            return
+        if turn and name == "iopub" and message.is_idle:
+            turn.has_come.set()
+            await wait_at_most(REPLY_GRACE_SECONDS, turn.is_over.wait())
+            self._reply_turns.pop(cell_id, None)
+        await self.on_message(name, message)
 
     async def _receive(self, name: str) -> Message | None:
         """Return the next message, a truncated form of one that is too large, or None if it was dropped."""

@@ -16,14 +16,13 @@ from ...errors import SandboxError
 from ...text import printable
 from .cells import CellNotices, CellQueue, CellSummary, Execution, HeldReply
 from .frontend import Frontend
-from .guest_kernel import GuestKernel
+from .guest_kernel import REPLY_GRACE_SECONDS, GuestKernel
 from .messages import Message
 from .output_gate import OutputGate
 
 log = logging.getLogger(__name__)
 
 _MAX_WAITING = 10_000
-_REPLY_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -240,6 +239,12 @@ class Relay:
         finally:
             del self._listeners[request.id]
 
+    def note_interrupt(self) -> None:
+        """Let an interrupt stop a cell that still waits in the relay, such as one behind a restore or a start."""
+        # Jupyter interrupts even a dead kernel before it restarts it. Cells that wait then are for the next kernel.
+        if self.kernel:
+            self._cells.interrupt()
+
     def is_running(self, request: Message) -> bool:
         return self._cells.is_running(request.header)
 
@@ -267,6 +272,8 @@ class Relay:
         assert self._frontend
         while True:
             message = await self._frontend.receive(channel)
+            if message.type == "interrupt_request":
+                self.note_interrupt()
             if self._subshells is not None and message.header.get("subshell_id") not in (None, *self._subshells):
                 message = replace(message, header={**message.header, "subshell_id": None}).rewritten(message.content)
             if channel == "shell" and not message.header.get("subshell_id"):
@@ -292,31 +299,42 @@ class Relay:
                 and (request := self._cells.take())
             ):
                 if request is self._cells.running:
-                    self.last_used = time.time()
-                    if self.execution:
-                        self.execution.is_external = request.id in self._listeners
-                    try:
-                        await self._hooks.before_cell()
-                    except SandboxError as error:
-                        if self._cells.running is request:
-                            self.output_gate.note_request(request)
-                            await self._fail(request, str(error))
-                    if self._cells.running is not request:
+                    if not await self._begin_cell(request):
                         continue
                     # The relay does the aborting. A kernel that did it too could take the next cell for a queued one.
                     request = request.rewritten({**request.content, "stop_on_error": False})
                 self.output_gate.note_request(request)
                 await kernel.send("shell", request)
 
+    async def _begin_cell(self, request: Message) -> bool:
+        """Get ready for a cell. Return False if it has failed or gone meanwhile, and must not be sent."""
+        execution = self.execution
+        assert execution
+        self.last_used = time.time()
+        execution.is_external = request.id in self._listeners
+        failure = None
+        if request is not self._cells.interrupted:
+            try:
+                await self._hooks.before_cell()
+            except SandboxError as error:
+                failure = str(error)
+        if not failure and request is self._cells.interrupted:
+            failure = "This cell was interrupted before it began, and did not run."
+        if failure and self._cells.running is request:
+            self.output_gate.note_request(request)
+            await self._fail(request, failure)
+        execution.is_sent = self._cells.running is request
+        return execution.is_sent
+
     async def _from_kernel(self, channel: str, message: Message) -> None:
         """Give a kernel's message to its listener or to Jupyter, and follow the running cell's progress."""
         assert self._frontend
         await self.output_gate.flush_before(channel, message)
-        if self._held_reply and self._held_reply.capture(channel, message):
-            return
         execution = self.execution if self._cells.is_running(message.parent) else None
         if execution and (message.is_idle or message.type == "execute_reply"):
             execution.is_ending = True
+        if self._held_reply and self._held_reply.capture(channel, message):
+            return
         if self._subshells is not None and message.type == "create_subshell_reply" and len(self._subshells) < 1000:
             self._subshells.add(str(message.content.get("subshell_id"))[:100])
         if self._listeners and (listener := self._listeners.get(str(message.parent_id))):
@@ -351,8 +369,8 @@ class Relay:
             self._finish(message.parent, failed=message.content.get("status") == "error")
         elif message.is_idle and execution:
             execution.is_idle = True
-            # A kernel gives no reply to a request that it cannot read. The queue must move on even so.
-            asyncio.get_running_loop().call_later(_REPLY_GRACE_SECONDS, self._finish, message.parent, False)
+            # The queue must move on even if no reply comes.
+            asyncio.get_running_loop().call_later(REPLY_GRACE_SECONDS, self._finish, message.parent, False)
 
     def _delay_reply(self) -> None:
         """Keep the running cell's reply behind its final status.
