@@ -194,3 +194,11 @@ def test_the_sample_review_shows_its_changes(tmp_path):
     with WorkspaceCopy.open(tmp_path / "review", str(tmp_path / "real")) as copy:
         found = [(change.path, change.kind, change.conflict) for change in copy.changes()]
     assert found == [("contested", "modified", True), ("edited", "modified", False), ("removed", "deleted", False)]
+
+
+def test_equal_files_stay_separate_in_the_folder_for_an_overlay(snapshot_store):
+    record = take_in(snapshot_store, forged({"a": FILE, "b": FILE}))
+    tree = snapshot_store.tree(record.about.layer)
+    assert files_in(tree) == {"a": "text", "b": "text"}
+    assert not (tree / "a").samefile(tree / "b")
+    assert (tree / "a").samefile(snapshot_store.blobs.object(CONTENT))

@@ -143,17 +143,22 @@ def _is_opaque(folder: int) -> bool:
 def unpack(blobs: Blobs, manifest: Manifest, target: Path, read_only: bool = False) -> DigestCache:
     """Create the folder `target` with a manifest's files. Symlinks are made last, so no path can lead through one.
 
-    With `read_only`, a file is a hard link to the stored content if that has the right mode and time. Return the cache
-    for a later capture of the folder.
+    With `read_only`, a file is a hard link to the stored content if that has the right mode and time. Only one file is
+    linked to each content, or `cp` and `tar` would take equal files for one. Return the cache for a later capture of
+    the folder.
     """
     seen: DigestCache = {}
+    linked: set[str] = set()
     target.mkdir(0o755)
     with opened(target, os.O_RDONLY | os.O_DIRECTORY) as top:
         room = shutil.disk_usage(target).free // 2
         for path, entry in manifest.items():
             if entry.kind == "folder":
                 os.mkdir(path, dir_fd=top)
-            elif entry.kind == "file" and not (read_only and _hard_link(blobs, entry, path, top)):
+            elif entry.kind == "file":
+                if read_only and entry.content not in linked and _hard_link(blobs, entry, path, top):
+                    linked.add(entry.content)
+                    continue
                 room -= entry.size
                 if room < 0:
                     raise OSError(errno.ENOSPC, "It would take more than half of the disk's free space")
