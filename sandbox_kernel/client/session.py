@@ -237,7 +237,7 @@ class Session:
                 if error.reason != "not_found":
                     raise
         if create:
-            earlier = await self._recorded_end(self._default_id) if self._default_id else None
+            loss = await self._loss_of_default()
             try:
                 status = await self.invoke(CREATE, self._default, on_event)
             except SandboxError as error:
@@ -246,12 +246,19 @@ class Session:
             else:
                 self._default_id = self._default.get("name", status.id)
                 notes = list(status.notes)
-                if earlier and earlier["cause"] != "destroyed":
-                    notes.append(f"This default sandbox is new. The last one is gone: {earlier['message']}")
+                if loss:
+                    notes.append(f"This default sandbox is new. The last one is gone: {loss}")
                 for note in notes:
                     if on_event and (waiting := on_event(m.Event(progress=f"[sandbox] {note}"))):
                         await waiting
         return self._default_id
+
+    async def _loss_of_default(self) -> str | None:
+        """Return why the last default sandbox is gone, or None if there was none or its user destroyed it."""
+        ending = await self._recorded_end(self._default_id) if self._default_id else None
+        if self._default_id in self.owned_sandboxes:  # it was private, and this session did not destroy it
+            return ending["message"] if ending else "Its gateway was lost."
+        return ending["message"] if ending and ending["cause"] != "destroyed" else None
 
     async def _list(self) -> Sandboxes:
         sandboxes = []

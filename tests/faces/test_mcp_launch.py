@@ -10,7 +10,7 @@ import psutil
 import pytest
 from mcp import StdioServerParameters
 
-from tests.support.agents import Agent, HttpServer
+from tests.support.agents import Agent, HttpServer, text_of
 from tests.support.git import TOKEN, GitHost
 from tests.support.internet import Internet
 from tests.support.waiting import eventually
@@ -146,3 +146,18 @@ def test_the_printed_configuration_finds_the_same_settings(world):
     few = {name: world.env[name] for name in ("HOME", "PATH")}
     assert "no profile" in world.run(config["command"], *config["args"], env=few, input="", status=1).stderr
     world.run(config["command"], *config["args"], env=few | config["env"], input="")
+
+
+@pytest.mark.parametrize("ended_by", ["the agent", "the user", "the gateway's stop"])
+def test_an_agent_is_told_of_a_default_sandbox_that_it_did_not_destroy(world, ended_by):
+    with Agent.launch(world) as agent:
+        agent.sh("touch work")
+        if ended_by == "the agent":
+            agent.ok("destroy")
+        elif ended_by == "the user":
+            world.cli("destroy", *agent.names())
+        else:
+            world.cli("gateway", "stop")
+        text = text_of(agent.call("exec", command="ls"))
+        assert ("work" in text, "This default sandbox is new" in text) == (False, ended_by != "the agent")
+        assert "is new" not in text_of(agent.call("exec", command="ls"))
