@@ -211,6 +211,8 @@ class Status(Struct, kw_only=True):
     """True if the packages and the home folder outlast the sandbox."""
     workspace_kept: bool = True
     """True if the files that the code writes in the workspace outlast the sandbox."""
+    pending: bool = False
+    """True in the reply to a `reset` that waits for the end of the cell that asked for it."""
 
 
 class Sandboxes(Struct):

@@ -77,25 +77,24 @@ def save(dump: str) -> None:
         raise
 
 
-def load() -> dict[str, str]:
-    """Load and delete the saved file, if there is one. Return the cause for each variable that does not come back."""
+def load() -> list[str]:
+    """Load and delete the saved file, if there is one. Return a notice for each thing that does not come back."""
     try:
         with warnings.catch_warnings(), open(records.SAVED_VARIABLES, "rb") as file:
             warnings.simplefilter("ignore")
             header = json.loads(file.readline())
             if header["format"] > FORMAT:
-                return dict.fromkeys(header["saved"], "a newer sandbox-kernel saved it")
+                return _notices_of(dict.fromkeys(header["saved"], "a newer sandbox-kernel saved it"))
             sys.path += [entry for entry in header["path"] if entry not in sys.path]
             os.environ.update(header.get("env", {}))
-            with contextlib.suppress(OSError):
-                os.chdir(header.get("folder", "."))
+            notices = _return_to(header.get("folder", "."))
             for name in header["modules"]:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
             with blocks.reading(f"/proc/self/fd/{file.fileno()}"):  # the same file, even if its name was taken over
                 variables, lost = _load_variables(file)
     except FileNotFoundError:
-        return {}
+        return []
     os.unlink(records.SAVED_VARIABLES)
     shell = _shell()
     setters = [variables.pop(name) for name in header.get("libraries", ()) if name in variables]
@@ -116,7 +115,25 @@ def load() -> dict[str, str]:
 
     names = list(variables)
     shell.events.register("pre_execute", finish)
-    return {**header["unsaved"], **lost}
+    return notices + _notices_of({**header["unsaved"], **lost})
+
+
+def _notices_of(lost: dict[str, str]) -> list[str]:
+    return [f"The variable {name} did not come back: {why}" for name, why in lost.items()]
+
+
+def _return_to(folder: str) -> list[str]:
+    """Change to the saved working directory. Return a notice if that is not as it was.
+
+    A folder in /tmp is made again. Otherwise code that clears its scratch folder would clear the notebook's.
+    """
+    with contextlib.suppress(OSError):
+        was_emptied = folder.startswith("/tmp/") and not os.path.isdir(folder)
+        if was_emptied:
+            os.makedirs(folder)
+        os.chdir(folder)
+        return [f"The working directory {folder} is empty now, since /tmp is not saved."] if was_emptied else []
+    return [f"The working directory {folder} is not there any more. The code now works in {os.getcwd()}."]
 
 
 def _write_picklable(file: IO[bytes], variables: dict[str, Any], states: dict[str, Any]) -> None:

@@ -120,14 +120,21 @@ def _remaining_budget(budget: Reply | None) -> str:
     return f"The family has room for {counts}: memory {format_size(budget['memory'])}, cpus {budget['cpus']:g}."
 
 
+def _reset(status: Reply) -> str:
+    if status["pending"]:
+        return (
+            "Resetting when this cell ends. Processes will stop, and the home folder and packages will start afresh, "
+            "without what the rest of this cell adds to them."
+        )
+    return f"Reset {status['name']}: its processes were stopped, and its home folder and packages start afresh."
+
+
 VIEWS: dict[str, View] = {
     "create": lambda status: printable(f"Created {status['name']} on {status['engine']}, in {status['workspace']}"),
     "list": listing,
     "status": describe,
     "extend": lambda status: f"{status['name']} ends in {time_left(status)}.",
-    "reset": lambda status: (
-        f"Reset {status['name']}: its processes were stopped, and its home folder and packages start afresh."
-    ),
+    "reset": _reset,
     "destroy": lambda reply: join_lines(*reply["notes"], "Destroyed."),
     "share": _sharing,
     "unshare": _sharing,

@@ -39,7 +39,9 @@ def _previewed(reply: Reply) -> str:
 
 def undone(reply: Reply) -> str:
     cell = "that cell" if reply["cell"] is None else f"cell {reply['cell']}"
-    return f"Going back to before {cell} when this one ends." if reply["pending"] else f"Went back to before {cell}."
+    if reply["pending"]:
+        return f"Going back to before {cell} when this one ends. Background processes will end, and /tmp will be empty."
+    return f"Went back to before {cell}. Background processes have ended, and /tmp is empty."
 
 
 def snapshots(reply: Reply) -> str | Table:

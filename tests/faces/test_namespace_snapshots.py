@@ -199,7 +199,9 @@ def test_the_sample_of_saved_variables_loads(world, format):
     sample = Path(__file__).parents[1] / f"formats/variables-{format}.bin"
     with Sandbox.create() as box:
         box.write_bytes("/sandbox/.variables", sample.read_bytes())
-        lost = box.run_code("from _sandbox_guest.guest.namespace import load; list(load())").text
+        lost = box.run_code(
+            "from _sandbox_guest.guest.namespace import load; [notice.split()[2] for notice in load()]"
+        ).text
         assert (lost, box.run_code("rows, alias is rows, math.floor(1.5)").text) == ("['lock']", "([1, 2], True, 1)")
         if format > 1:
             assert box.run_code("view[:] = 1; whole.tolist(), frame.n.tolist()").text == "([1, 1, 2, 3], [1, 2])"
@@ -220,3 +222,21 @@ def test_an_interrupt_during_a_checkpoint_keeps_the_cell_from_running(world):
     kernel.manager.interrupt_kernel()
     assert "interrupted" in kernel.reply_to(request)["evalue"]
     assert kernel.value("'ran' in dir(), 'slow' in dir()") == (False, True)
+
+
+@pytest.mark.parametrize("place", ["/tmp/job", "~/job", "job"])
+def test_an_undo_says_what_became_of_the_working_directory(world, place):
+    world.configure(checkpoints=1)
+    kernel = world.kernel()
+    kernel.ok(f"import os; job = os.path.abspath(os.path.expanduser({place!r})); os.mkdir(job); os.chdir(job)")
+    kernel.ok("os.chdir('/'); os.rmdir(job)")
+    assert "/tmp will be empty" in kernel.ok("%sandbox undo").stdout
+    said = kernel.ok("print(os.getcwd() == job)").stdout
+    assert ("is empty now" in said, "is not there any more" in said) == (place == "/tmp/job", place == "job")
+    assert said.endswith(f"{place != 'job'}\n")
+
+
+def test_a_reset_says_whether_it_is_still_to_come(world):
+    kernel = world.kernel()
+    assert "Resetting when this cell ends" in kernel.ok("%sandbox reset").stdout
+    assert "its processes were stopped" in world.cli("reset", kernel.manager.kernel_id).stdout

@@ -141,7 +141,7 @@ async def reset(call: Call, request: ResetSandbox) -> Status:
         for folder in wiped:
             await to_thread_uncancellable(empty_tree, folder)
 
-    await call.replace_box(
+    is_pending = await call.replace_box(
         Replacement(
             done="reset",
             base=None if image else layers.origin,
@@ -150,7 +150,9 @@ async def reset(call: Call, request: ResetSandbox) -> Status:
             afterwards=(finish,),
         )
     )
-    return describe(call.sandbox)
+    status = describe(call.sandbox)
+    status.pending = is_pending
+    return status
 
 
 async def destroy(call: Call, request: DestroySandbox) -> DestroyResult:

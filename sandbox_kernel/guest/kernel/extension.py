@@ -127,11 +127,11 @@ def resume(shell: Any, number: int, variables: bool) -> None:
         from .. import namespace
 
         try:
-            lost = namespace.load()
+            notices = namespace.load()
         except Exception as error:  # IPython would only log this, and run on without the variables
             os.write(2, f"The saved variables cannot be loaded: {error!r}".encode())
             os._exit(1)
-        notify_before_next_cell(shell, [f"The variable {name} did not come back: {why}" for name, why in lost.items()])
+        notify_before_next_cell(shell, notices)
 
 
 def with_plotly_page(data: Any) -> Any:
