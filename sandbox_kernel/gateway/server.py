@@ -29,7 +29,7 @@ from . import logs
 from .call import Call, Client, InputStream
 from .gateway import Gateway
 from .routes import HANDLERS
-from .sandbox.notices import ABOUT_CODE, WORKSPACE_SYNC
+from .sandbox.notices import FOR_COMMANDS, WORKSPACE_SYNC
 from .sandbox.sandbox import Sandbox
 
 _MAX_SYNC_NOTICES = 20
@@ -122,7 +122,8 @@ async def _handle(call: Call, name: str, request: object) -> object:
     with contextlib.ExitStack() as stack:
         stack.enter_context(sandbox.notices.listening(sync_notices.append, WORKSPACE_SYNC))
         if call.principal.sandbox:  # a parent is calling its child
-            stack.enter_context(sandbox.notices.listening(lambda text: call.progress(f"[sandbox] {text}"), *ABOUT_CODE))
+            to_parent = sandbox.notices.listening(lambda text: call.progress(f"[sandbox] {text}"), *FOR_COMMANDS)
+            stack.enter_context(to_parent)
         try:
             result = await sandbox.during_call(name, handler)
         except SandboxError:

@@ -327,3 +327,18 @@ def test_a_gateway_killed_once_the_volume_has_switched_leaves_the_restore_whole(
     eventually(lambda: not world.leftovers() and not list(world.state.glob("journals/*")), 60)
     with Sandbox.create(workspace=world.workspace) as box:
         assert sh(box, "cat work ~/mark") == "saved\nsaved\n"
+
+
+def test_a_command_that_fills_a_volume_is_told_and_the_notice_goes_once_there_is_room(world):
+    Sandbox.volume_create("small", capacity="2M")
+    with Sandbox.create(volumes={"/v": "small"}) as box:
+
+        def is_said():
+            return any("is full" in note for note in box.status().notes)
+
+        assert box.exec("head -c 1M /dev/zero > /v/fits").notices == []
+        filling = box.exec("head -c 5M /dev/zero > /v/large")
+        eventually(is_said)
+        notices = filling.notices + box.exec("rm /v/large").notices
+        assert ["The volume small is full" in notice for notice in notices] == [True]
+        eventually(lambda: not is_said())

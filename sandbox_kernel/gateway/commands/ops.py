@@ -29,7 +29,7 @@ from ..kernels.notebook import Kernels
 from ..kernels.result import ExecutionResult
 from ..network.network import Network
 from ..relay import GuestKernel
-from ..sandbox.notices import ABOUT_CODE
+from ..sandbox.notices import FOR_COMMANDS
 from .history import RunHistory, RunRecord
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,8 @@ def collecting_notices(call: Call, live: bool) -> Iterator[list[str]]:
     """
     notices: list[str] = []
     on_notice = functools.partial(_add_notice, call, notices, live)
-    with contextlib.nullcontext() if call.principal.sandbox else call.sandbox.notices.listening(on_notice, *ABOUT_CODE):
+    topics = () if call.principal.sandbox else FOR_COMMANDS
+    with call.sandbox.notices.listening(on_notice, *topics):
         yield notices
 
 

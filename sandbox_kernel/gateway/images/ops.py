@@ -29,7 +29,7 @@ from ..call import Call, pair
 from ..commands import ops
 from ..lifecycle import create_ops
 from ..network.network import Network
-from ..sandbox.notices import ABOUT_CODE
+from ..sandbox.notices import FOR_COMMANDS
 from ..sandbox.sandbox import Sandbox
 from ..snapshots import ops as snapshots
 from . import commit
@@ -72,7 +72,7 @@ async def build(call: Call, request: i.BuildImage) -> i.BuildResult:
         nonlocal sandbox
         if sandbox is None:
             sandbox = await stack.enter_async_context(_network_sandbox(call, request, settings, store, first))
-            stack.enter_context(sandbox.notices.listening(on_notice, *ABOUT_CODE))
+            stack.enter_context(sandbox.notices.listening(on_notice, *FOR_COMMANDS))
             if not store.images.shares_network(settings.profile.runtime):
                 on_notice(
                     "On this runtime, steps have no network. For one, build with a profile that has no `runtime`."

@@ -23,6 +23,7 @@ from ..box.connection import AgentConnection
 from ..box.protected_mounts import ProtectedMounts
 from ..relay import CellSummary, Execution
 from ..sandbox.feature import Feature
+from ..sandbox.notices import FULL_DISKS
 from ..sandbox.sandbox import Sandbox
 from .disk import DiskMeter
 from .unsafe_files import AutorunFileDetector, SetuidFiles
@@ -83,6 +84,8 @@ class BoxMonitor(Feature):
         self._protection_lock = asyncio.Lock()
         self._disk_lock = asyncio.Lock()
         self._search_lock = asyncio.Lock()
+        self._full_notices: dict[str | None, str] = {}
+        """The notice about each volume that is full, by name. The sandbox's own disk is under None."""
 
     def _include(self, plan: Plan) -> None:
         folders = list(plan.mount_plan.written)
@@ -313,6 +316,8 @@ class BoxMonitor(Feature):
         async with self._disk_lock:
             is_over = await to_thread_uncancellable(self.disk.is_over, limit, skipped, connection.box, hurry)
             watched.warned_of_disk &= self.disk.is_full
+            if not self.disk.is_full:
+                self._withdraw_full(None)
             if self.disk.setuid_files:
                 self._report_setuid(await to_thread_uncancellable(self._setuid.clear, self.disk.setuid_files))
             if not is_over:
@@ -329,8 +334,8 @@ class BoxMonitor(Feature):
                 return
             watched.warned_of_disk = True
             watched.warned_after_cell = hurry
-            self._report(
-                f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel."
+            self._report_full(
+                None, f"The sandbox ran out of disk: {figures}. Delete some files, or raise it and restart the kernel."
             )
             if not hurry:
                 await self._interrupt()
@@ -346,7 +351,9 @@ class BoxMonitor(Feature):
         while True:
             await self._pause(watched, meter, capacity)
             is_over = await to_thread_uncancellable(meter.is_over, capacity, (), connection.box, False)
-            has_warned &= meter.used >= capacity
+            if meter.used < capacity:
+                has_warned = False
+                self._withdraw_full(volume.name)
             if not is_over:
                 continue
             figures = f"it holds {format_size(meter.used)}, and its capacity is {format_size(capacity)}"
@@ -355,9 +362,18 @@ class BoxMonitor(Feature):
                 connection.end(f"it went on writing the volume {volume.name} when that was full ({figures})")
                 return
             has_warned = True
-            self._report(f"The volume {volume.name} is full: {figures}. Delete some of its files.")
+            self._report_full(volume.name, f"The volume {volume.name} is full: {figures}. Delete some of its files.")
             if await self._interrupt():
                 await to_thread_uncancellable(meter.is_over, capacity, (), connection.box, True)
+
+    def _report_full(self, volume: str | None, text: str) -> None:
+        self._withdraw_full(volume)
+        self._full_notices[volume] = text
+        self._notices.show(text, FULL_DISKS, keep=True)
+
+    def _withdraw_full(self, volume: str | None) -> None:
+        if text := self._full_notices.pop(volume, None):
+            self._notices.withdraw(text)
 
     async def _interrupt(self) -> bool:
         """Interrupt the running cell, and give it a moment to stop. Return False if no cell was running."""

@@ -29,6 +29,9 @@ MASKED_FILES = Topic(12, "More files have their keys hidden. `%sandbox secrets l
 WORKSPACE_SYNC = Topic()
 ABOUT_CODE = (CONNECTIONS, MASKED_FILES)
 """The topics that explain what running code has met. They go to whoever runs that code."""
+FULL_DISKS = Topic()
+"""These go to the notebook, and also to the running commands or else the next one."""
+FOR_COMMANDS = (*ABOUT_CODE, FULL_DISKS)
 
 
 class _Audience:
@@ -73,6 +76,8 @@ class Notices:
         if topic:
             for call in calls:
                 call.add(text, topic)
+        if topic is FULL_DISKS and not calls:
+            self._for_next_command.append(text)
         if topic not in ABOUT_CODE:
             log.debug("Notice: %r", text)
             self._relay.notify(text)
@@ -85,8 +90,12 @@ class Notices:
             self.kept.append(text)
 
     def withdraw(self, text: str) -> None:
-        """Take back a notice that is no longer true, if it still waits for the next cell."""
-        self._relay.withdraw(printable(text))
+        """Take back a notice that is no longer true, from the status and from wherever it still waits."""
+        text = printable(text)
+        self._relay.withdraw(text)
+        for texts in (self.kept, self._for_next_command):
+            if text in texts:
+                texts.remove(text)
 
     def show_to_next_command(self, texts: list[str]) -> None:
         """Show notices in the notebook and to the next command. They replace any that no command has taken yet."""
