@@ -84,3 +84,13 @@ async def test_pending_changes_follow_their_folder(rig):
     assert not (renamed / "r.csv").exists()
     await rig.ask("apply", folder=renamed)
     assert (renamed / "r.csv").read_text() == "result"
+
+
+async def test_a_deleted_workspace_is_explained_once_and_stays_a_warning(rig):
+    (folder := rig.world.home / "doomed").mkdir()
+    notebook = await rig.kernel(folder)
+    assert ((await notebook.run("echo on")).text, (await notebook.box.call("health"))["warnings"]) == ("on\n", [])
+    folder.rmdir()
+    assert f"{folder} is no longer on the host" in (await notebook.run("echo on")).text
+    assert (await notebook.run("echo on")).text == "on\n"
+    assert [warning["reason"] for warning in (await notebook.box.call("health"))["warnings"]] == ["missing_path"]

@@ -21,6 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from ...aio import TaskSet, to_thread_uncancellable
+from ...api.telemetry import HealthWarning
 from ...engines import Box, Progress
 from ...engines.poller import POLLER, Watch
 from ...errors import SandboxError
@@ -28,6 +29,7 @@ from ...hostfs.write_history import Inode
 from ...planning import PinnedPath, Plan
 from ...planning.pins import inode_at
 from ...policy.folders import within
+from ...text import printable
 from ..box.boot import RunningBox
 from ..kernels import namespace
 from ..kernels.notebook import Kernels
@@ -59,6 +61,15 @@ class MoveFollower(Feature):
     def has_changes(self) -> bool:
         """True if the box no longer shows what the host has at the mounted paths."""
         return self._needs_new_box or bool(self._changed_paths())
+
+    def missing_paths(self) -> dict[str, HealthWarning]:
+        """Return a warning for each shared path that the host no longer has."""
+        box = self._sandbox.running_box
+        if not box:
+            return {}
+        workspace = box.plan.workspace
+        former_path = workspace.guest_path if workspace.guest_path != workspace.path else None
+        return {path: _missing(path) for path in self._expected if path != former_path and inode_at(path) is None}
 
     @contextlib.asynccontextmanager
     async def attached(self, box: RunningBox, progress: Progress) -> AsyncIterator[None]:
@@ -145,6 +156,9 @@ class MoveFollower(Feature):
         self._expected |= changed
         if (replaced or needs_new_box) and not self._sandbox.is_ending:
             await self._replace_box(f"{replaced[0]} was replaced" if replaced else "The workspace was moved")
+        for path, warning in self.missing_paths().items():
+            if path in changed:
+                self._sandbox.notices.show(f"{warning.message} {warning.hint}")
 
     async def _follow_move(self) -> None:
         """If the workspace has only been moved, give the running box a plan for its new path."""
@@ -229,6 +243,11 @@ class MoveFollower(Feature):
             return False
         await namespace.leave_for_next_kernel(run, box.files)
         return True
+
+
+def _missing(path: str) -> HealthWarning:
+    message = printable(f"{path} is no longer on the host, so what the code writes there may fail or be lost.")
+    return HealthWarning("missing_path", message, "Put it back, or save your results in another place.")
 
 
 def _location(plan: Plan) -> str | None:

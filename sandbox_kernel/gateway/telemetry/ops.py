@@ -30,6 +30,7 @@ from ..call import Call, pair
 from ..commands import ops
 from ..lifecycle import create_ops
 from ..lifecycle.lifetime import Lifetime
+from ..lifecycle.moves import MoveFollower
 from ..monitor.monitor import BoxMonitor
 from ..pool.warm_start import WarmStart
 from .telemetry import SandboxTelemetry
@@ -101,6 +102,7 @@ async def health(call: Call, request: m.Addressed) -> i.Health:
     except SandboxError as error:
         write_error = error
     warnings = [*filter(None, [fault]), *_limit_warnings(found, quota_statuses, sandbox.feature(Lifetime).deadline)]
+    warnings += sandbox.feature(MoveFollower).missing_paths().values()
     if write_error:
         warnings.append(
             HealthWarning("not_recorded", f"Events and use are not recorded. {write_error.message}", write_error.hint)
