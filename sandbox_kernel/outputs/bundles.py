@@ -28,7 +28,7 @@ _RASTER_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bm
 _HTML_TYPES = ("text/html", "text/markdown", "image/svg+xml", "application/javascript", "text/javascript")
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=\r\n".encode()
 _PIECE_LENGTH = 64 * 1024
-_SAFE_METADATA = {"width": int | float, "height": int | float, "unconfined": bool, "expanded": bool}
+_SAFE_METADATA = {"width": int | float, "height": int | float, "unconfined": bool, "expanded": bool, "root": str}
 _MAX_REMEMBERED = 10_000
 IsWidget = Callable[[object], bool]
 
