@@ -23,7 +23,7 @@ import msgspec
 from msgspec import inspect as types
 
 from ..errors import SandboxError
-from ..text import printable
+from ..text import printable, quoted
 from .messages import PRIVATE_FIELDS, Request
 
 RequestT = TypeVar("RequestT", bound=Request)
@@ -93,6 +93,10 @@ class Operation(Generic[RequestT, ReplyT]):
 
     def refusal(self, error: Exception) -> SandboxError:
         """Turn a validation error into one that lists the valid choices or arguments."""
+        if isinstance(error, UnicodeEncodeError):
+            # Only a path is quoted, since any other value may be a secret.
+            what = f"The path {quoted(error.object)}" if error.object.startswith("/") else "An argument or variable"
+            return SandboxError("bad_request", f"{what} is not valid UTF-8.", "Rename it or leave it out.")
         public = {field.name: field for field in fields(self.request)}
         hint = f"Its arguments are: {', '.join(public) or 'none'}."
         bad_choice = re.fullmatch(r"Invalid enum value .* - at `\$\.(\w+).*", str(error), re.DOTALL)

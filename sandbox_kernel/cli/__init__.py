@@ -4,6 +4,7 @@ Most commands are generated from the table of operations. A command that is writ
 of the same name. Import slow packages inside the command that needs them, so that the rest start quickly.
 """
 
+import os
 import sys
 from typing import Any
 
@@ -237,4 +238,11 @@ for _command in (mcp.mcp, run.run, ssh.ssh, previews.serve_previews, editor.code
 def main() -> None:
     if refusal := unsupported_system():
         sys.exit(f"Error: {refusal}")
-    _top(prog_name="jupyter sandbox", complete_var=maintenance.COMPLETE_VARIABLE)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # the caller has closed it
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    try:
+        _top(prog_name="jupyter sandbox", complete_var=maintenance.COMPLETE_VARIABLE)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit could fail too
+        sys.exit(printable(f"Error: {error}"))

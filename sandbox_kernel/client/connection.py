@@ -147,12 +147,8 @@ class Connection:
         """Send a request. Use `receive` or `poll` to get its events and its reply."""
         try:
             body = msgspec.json.encode(request)
-        except UnicodeEncodeError:
-            raise SandboxError(
-                "bad_request",
-                "A path, argument or variable is not valid UTF-8.",
-                "Rename it or leave it out.",
-            ) from None
+        except UnicodeEncodeError as error:
+            raise operation.refusal(error) from None
         if len(body) > MAX_REQUEST_BYTES:
             raise too_large()
         headers = [("Host", "gateway"), ("Content-Length", str(len(body)))]

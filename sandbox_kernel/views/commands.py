@@ -41,7 +41,7 @@ def runs(reply: Reply) -> str | Table:
         )
         for run in reply["runs"]
     ]
-    return Table(("ID", "NAME", "STATE", "STARTED", "TIME", "BY", "COMMAND"), rows) if rows else "None."
+    return Table(("ID", "NAME", "STATE", "STARTED", "TIME", "BY", "COMMAND"), rows) if rows else "No commands or jobs."
 
 
 def job(run: Reply) -> str:

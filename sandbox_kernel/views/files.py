@@ -68,7 +68,7 @@ def mirrors(reply: Reply) -> str | Table:
         return mirror["source"], mirror["target"], mirror["by"], mirror["files"], updated, " ".join(mirror["problems"])
 
     heading = "SOURCE", "TARGET", "BY", "FILES", "UPDATED", "PROBLEMS"
-    return Table(heading, map(row, reply["syncs"])) if reply["syncs"] else "None."
+    return Table(heading, map(row, reply["syncs"])) if reply["syncs"] else "No folders are being synced."
 
 
 def diff(reply: Reply) -> str:

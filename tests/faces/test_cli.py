@@ -7,6 +7,8 @@ import subprocess
 import pexpect
 import pytest
 
+from sandbox_kernel import SandboxError
+
 
 @pytest.mark.usefixtures("no_forks")
 def test_create_exec_list_destroy_stop(world):
@@ -90,3 +92,24 @@ def test_status_does_not_ascribe_a_granted_host_to_the_settings_file(world):
     world.cli("net", "allow", "box", "granted.test")
     rows = [" ".join(row.split()) for row in world.cli("status", "box").stdout.splitlines() if ".test" in row]
     assert rows == [f"allow_net written.test (set in {world.settings})", "also allowed granted.test"]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("exec box 'echo hi' > /dev/full", 1, "Error: [Errno 28] No space left on device\n"),
+        ("list > /dev/full", 1, "Error: [Errno 28] No space left on device\n"),
+        ("exec box 'echo hi; exit 3' >&-", 3, ""),
+        ("exec -i box cat <&-", 0, ""),
+    ],
+)
+def test_a_full_or_closed_standard_stream_causes_no_traceback(world, line, status, said):
+    world.cli("create", "box")
+    assert world.run("sh", "-c", f"jupyter-sandbox {line}", status=status).stderr == said
+
+
+def test_a_folder_whose_name_is_not_utf8_is_named_in_the_refusal(world):
+    (folder := world.workspace / os.fsdecode(b"caf\xe9")).mkdir()
+    assert "caf" in world.cli("create", "box", "--workspace", ".", cwd=folder, status=1, env=world.env).stderr
+    with pytest.raises(SandboxError, match=r"The path '.*caf.*' is not valid UTF-8"):
+        world.kernel(cwd=folder)
