@@ -43,7 +43,7 @@ class Watched:
         self.measure_remote = lambda: asyncio.sleep(0)
         self.relay = SimpleNamespace(kernel=SimpleNamespace(signal=lambda number: asyncio.sleep(0)), is_busy=False)
         self.connection = SimpleNamespace(alive=True, tasks=TaskSet(self.errors.append), box=box, end=self.ended.append)
-        notices = SimpleNamespace(show=lambda text, keep: self.notices.append(text))
+        notices = SimpleNamespace(show=lambda text, topic, keep: self.notices.append(text))
         sandbox = SimpleNamespace(record=lambda kind, **details: None, notices=notices, relay=self.relay)
         self.disk = DiskMeter()
         self.disk.include([str(folder)])
