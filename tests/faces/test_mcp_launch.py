@@ -151,7 +151,7 @@ def test_the_printed_configuration_finds_the_same_settings(world):
 @pytest.mark.parametrize("ended_by", ["the agent", "the user", "the gateway's stop"])
 def test_an_agent_is_told_of_a_default_sandbox_that_it_did_not_destroy(world, ended_by):
     with Agent.launch(world) as agent:
-        agent.sh("touch work")
+        agent.sh("touch results.txt")
         if ended_by == "the agent":
             agent.ok("destroy")
         elif ended_by == "the user":
@@ -159,5 +159,5 @@ def test_an_agent_is_told_of_a_default_sandbox_that_it_did_not_destroy(world, en
         else:
             world.cli("gateway", "stop")
         text = text_of(agent.call("exec", command="ls"))
-        assert ("work" in text, "This default sandbox is new" in text) == (False, ended_by != "the agent")
+        assert ("results.txt" in text, "This default sandbox is new" in text) == (False, ended_by != "the agent")
         assert "is new" not in text_of(agent.call("exec", command="ls"))
