@@ -1,5 +1,6 @@
 """What the disk limit makes of files that are caught halfway through a rewrite."""
 
+import math
 import time
 from types import SimpleNamespace
 
@@ -84,8 +85,28 @@ def test_writes_that_others_hide_by_freeing_space_are_found_within_two_seconds(f
     monkeypatch.setattr(disk, "time", clock)
     monkeypatch.setattr(DiskMeter, "_free_space", lambda _: {folder.path.stat().st_dev: 1 << 30})
     folder.start()
-    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True)
+    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=False)
     folder.write(data=5)
-    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True)
+    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=False)
     clock.monotonic = lambda: 102.0
-    assert folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True)
+    assert folder.meter.is_over(LIMIT, (), UNSEEN, hurry=False)
+
+
+@pytest.mark.parametrize(
+    ("took", "is_rewrite", "is_walked"), [(0.001, False, True), (0.2, True, True), (0.2, False, False)]
+)
+def test_a_cells_end_finds_writes_that_others_hide_unless_that_is_slow(
+    folder, monkeypatch, took, is_rewrite, is_walked
+):
+    monkeypatch.setattr(DiskMeter, "_free_space", lambda meter: {folder.path.stat().st_dev: 1 << 30})
+    folder.write(data=5 if is_rewrite else 0)
+    folder.start()
+    assert not folder.is_over(hurry=True)
+    folder.write(data=2)
+    assert not folder.is_over()
+    folder.write(data=20)
+    folder.meter.took = took
+    folder.meter.walked -= 10 * took
+    folder.meter._next_walk_due = math.inf
+    assert not folder.meter.is_over(LIMIT, (), UNSEEN, hurry=False)
+    assert folder.meter.is_over(LIMIT, (), UNSEEN, hurry=True) == is_walked

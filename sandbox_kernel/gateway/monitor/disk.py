@@ -27,6 +27,8 @@ _RESERVE = 0.05
 """The fraction of a disk's free space that not even a rewrite may take."""
 _WALK_INTERVAL = 2.0
 """Seconds after which a cheap walk is repeated whatever the free space is. Space that others free hides writes."""
+_QUICK_WALK = 0.02
+"""A walk that takes fewer seconds is repeated at the end of a cell, whatever the free space is."""
 _SETUID_BITS = stat.S_ISUID | stat.S_ISGID
 
 
@@ -224,7 +226,8 @@ class DiskMeter:
         self._was_just_over = False
         free = self._free_space()
         began = time.monotonic()
-        is_due = began >= self._next_walk_due or (self._walk_requested > self.walked and began >= self.rested)
+        is_wanted = self._walk_requested > self.walked or (has_cell_ended and self._is_last_look_worthwhile())
+        is_due = began >= self._next_walk_due or (is_wanted and began >= self.rested)
         if not is_due and (not self._may_be_over(free) or (began < self._next_walk_allowed and not hurry)):
             return False
         self.setuid_files = []
@@ -239,6 +242,10 @@ class DiskMeter:
         self._next_walk_allowed = began + 3 * self.took
         self._next_walk_due = began + max(_WALK_INTERVAL, 100 * self.took)
         return self._was_just_over
+
+    def _is_last_look_worthwhile(self) -> bool:
+        """Return True if a walk is quick, or the last one met a file halfway through a rewrite."""
+        return self.took < _QUICK_WALK or any(folder.rewrites.is_under_way for folder in self._folders)
 
     def _may_be_over(self, free: Mapping[int, int]) -> bool:
         """Return True if enough free space has gone since the last walk for a limit to be reached."""
