@@ -254,7 +254,10 @@ class Session:
         return self._default_id
 
     async def _loss_of_default(self) -> str | None:
-        """Return why the last default sandbox is gone, or None if there was none or its user destroyed it."""
+        """Return why the last default sandbox is gone, or None if there is nothing to explain.
+
+        A private one needs no explanation if this session destroyed it, and the user's needs none if anyone did.
+        """
         ending = await self._recorded_end(self._default_id) if self._default_id else None
         if self._default_id in self.owned_sandboxes:  # it was private, and this session did not destroy it
             return ending["message"] if ending else "Its gateway was lost."

@@ -226,7 +226,7 @@ class DiskMeter:
         self._was_just_over = False
         free = self._free_space()
         began = time.monotonic()
-        is_wanted = self._walk_requested > self.walked or (has_cell_ended and self._is_last_look_worthwhile())
+        is_wanted = self._walk_requested > self.walked or (has_cell_ended and self._should_walk_after_cell())
         is_due = began >= self._next_walk_due or (is_wanted and began >= self.rested)
         if not is_due and (not self._may_be_over(free) or (began < self._next_walk_allowed and not hurry)):
             return False
@@ -243,7 +243,7 @@ class DiskMeter:
         self._next_walk_due = began + max(_WALK_INTERVAL, 100 * self.took)
         return self._was_just_over
 
-    def _is_last_look_worthwhile(self) -> bool:
+    def _should_walk_after_cell(self) -> bool:
         """Return True if a walk is quick, or the last one met a file halfway through a rewrite."""
         return self.took < _QUICK_WALK or any(folder.rewrites.is_under_way for folder in self._folders)
 

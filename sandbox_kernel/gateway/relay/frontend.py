@@ -247,7 +247,7 @@ class Frontend:
 
         Filtering a cell's outputs and checking its effects take time. Once a client has the reply, it waits only
         briefly for the rest, since a plain kernel has sent that by then. `on_overdue` is called if the delay lasts
-        for seconds.
+        longer than `_MAX_REPLY_DELAY`.
         """
         if cell.id not in self._delays:
             self._delays[cell.id] = _Delay(cell, asyncio.get_running_loop().call_later(_MAX_REPLY_DELAY, on_overdue))

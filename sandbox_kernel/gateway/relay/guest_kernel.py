@@ -30,11 +30,11 @@ REPLY_GRACE_SECONDS = 1.0
 
 
 @dataclass
-class _ReplyTurn:
+class _PendingReply:
     """Puts one cell's reply after its outputs and before its final status, though they come on two sockets."""
 
-    has_come: asyncio.Event = field(default_factory=asyncio.Event)
-    is_over: asyncio.Event = field(default_factory=asyncio.Event)
+    may_be_delivered: asyncio.Event = field(default_factory=asyncio.Event)
+    was_delivered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class GuestKernel:
@@ -73,8 +73,8 @@ class GuestKernel:
         self._has_received = {"shell": asyncio.Event(), "iopub": asyncio.Event()}
         self._routes: dict[str, list[bytes]] = {}
         """The routes of recent requests, by id. Some kernels, such as Deno's, leave the route out of a reply."""
-        self._reply_turns: dict[str, _ReplyTurn] = {}
-        """For each cell that has been sent and has not ended, by id."""
+        self._pending_replies: dict[str, _PendingReply] = {}
+        """The replies that the kernel still owes, by the cell's id."""
 
     @property
     def is_behind(self) -> bool:
@@ -138,7 +138,7 @@ class GuestKernel:
         if len(self._routes) > _MAX_ROUTES:
             del self._routes[next(iter(self._routes))]
         if message.type == "execute_request" and message.route:
-            self._reply_turns[message.id] = _ReplyTurn()
+            self._pending_replies[message.id] = _PendingReply()
         with contextlib.suppress(OSError):
             await self._sockets[name].send(message.frames(self._signer))
 
@@ -199,18 +199,18 @@ class GuestKernel:
         belongs before the final status.
         """
         cell_id = str(message.parent_id)
-        turn = self._reply_turns.get(cell_id)
-        if turn and name == "shell" and message.type == "execute_reply":
-            self._backlog.call_when_caught_up(turn.has_come.set)
-            await turn.has_come.wait()
+        reply = self._pending_replies.get(cell_id)
+        if reply and name == "shell" and message.type == "execute_reply":
+            self._backlog.call_when_caught_up(reply.may_be_delivered.set)
+            await reply.may_be_delivered.wait()
             await self.on_message(name, message)
-            turn.is_over.set()
-            self._reply_turns.pop(cell_id, None)
+            reply.was_delivered.set()
+            self._pending_replies.pop(cell_id, None)
             return
-        if turn and name == "iopub" and message.is_idle:
-            turn.has_come.set()
-            await wait_at_most(REPLY_GRACE_SECONDS, turn.is_over.wait())
-            self._reply_turns.pop(cell_id, None)
+        if reply and name == "iopub" and message.is_idle:
+            reply.may_be_delivered.set()
+            await wait_at_most(REPLY_GRACE_SECONDS, reply.was_delivered.wait())
+            self._pending_replies.pop(cell_id, None)
         await self.on_message(name, message)
 
     async def _receive(self, name: str) -> Message | None:

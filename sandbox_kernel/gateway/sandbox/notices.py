@@ -30,7 +30,7 @@ WORKSPACE_SYNC = Topic()
 ABOUT_CODE = (CONNECTIONS, MASKED_FILES)
 """The topics that explain what running code has met. They go to whoever runs that code."""
 FULL_DISKS = Topic()
-"""These go to the notebook, and also to the running commands or else the next one."""
+"""Notices about a full disk or volume. They go to the notebook, and to the running commands or else the next one."""
 FOR_COMMANDS = (*ABOUT_CODE, FULL_DISKS)
 
 
